@@ -1,0 +1,51 @@
+"""The progress bar of a long compile."""
+
+import sys
+import threading
+from typing import Self
+
+_QUIET_SECONDS = 2.0
+
+
+def _is_watched() -> bool:
+    in_notebook = "ipykernel" in sys.modules
+    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+
+
+class ProgressBar:
+    """Appears on a terminal or in Jupyter once the compile has taken a while, and then clears."""
+
+    def __init__(self) -> None:
+        self._step, self._done = "", 0
+        self._total: int | None = None
+        self._finished = threading.Event()
+        self._painter = threading.Thread(target=self._paint, daemon=True)
+
+    def start(self, step: str, total: int | None = None) -> None:
+        self._step, self._done, self._total = step, 0, total
+
+    def advance(self) -> None:
+        self._done += 1
+
+    def _paint(self) -> None:
+        if self._finished.wait(_QUIET_SECONDS):
+            return
+        from tqdm import tqdm
+
+        with tqdm(leave=False, bar_format="tvmcast: {desc} [{elapsed}]") as bar:
+            bar.start_t -= _QUIET_SECONDS
+            while True:
+                count = f" {self._done}/{self._total}" if self._total else ""
+                bar.set_description_str(self._step + count)
+                if self._finished.wait(0.2):
+                    return
+
+    def __enter__(self) -> Self:
+        if _is_watched():
+            self._painter.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finished.set()
+        if self._painter.is_alive():
+            self._painter.join()

@@ -1,0 +1,1 @@
+"""From a PyTorch model to an executable: capture, lowering, targets and the pipeline."""

@@ -1,0 +1,13 @@
+"""ATen to Relax. Importing a family of ops adds it to the table."""
+
+from tvmcast.compiler.lowering import (  # noqa: F401
+    convolution,
+    creation,
+    indexing,
+    linear,
+    normalization,
+    pointwise,
+    reductions,
+    resampling,
+    shapes,
+)

@@ -1,0 +1,64 @@
+"""Reads each op's name, module and source line from what tracing recorded."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tvmcast.compiler.capture import ROOT
+from tvmcast.compiler.lowering.decomposition import is_composite
+from tvmcast.runtime.autocast_lists import CPU_RULES
+from tvmcast.runtime.origin import Origin
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
+# The names that users and autocast know these ops by.
+_ALIASES = {
+    "_log_softmax": "log_softmax",
+    "_native_batch_norm_legit_functional": "batch_norm",
+    "_native_batch_norm_legit_no_training": "batch_norm",
+    "_softmax": "softmax",
+    "_to_copy": "to",
+    "native_dropout": "dropout",
+    "native_group_norm": "group_norm",
+    "nll_loss2d_forward": "nll_loss2d",
+    "nll_loss_forward": "nll_loss",
+}
+
+
+def op_name(op: Any) -> str:
+    name = getattr(getattr(op, "overloadpacket", op), "__name__", "")
+    return _ALIASES.get(name, name)
+
+
+def is_transparent(op: Any) -> bool:
+    """Autocast has no rule for such an op, and sees the ops that it is made of."""
+    return is_composite(op) and op_name(op) not in CPU_RULES
+
+
+def _was_in_place(node: torch.fx.Node, name: str) -> bool:
+    sources = list(node.meta.get("from_node", ()))
+    for source in sources:
+        if source.target.startswith(f"aten.{name}_."):
+            return True
+        sources.extend(source.from_node)
+    return False
+
+
+def origin_of(node: torch.fx.Node) -> Origin:
+    name = op_name(node.target)
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    module = modules[-1].removeprefix(ROOT).removeprefix(".") if modules else ""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_MODEL)] or frames
+    file, line = own[-1] if own else ("", 0)
+    return Origin(name + "_" * _was_in_place(node, name), module, file, int(line), node.name)
+
+
+def inner_origin(outer: Origin, op: Any, number: int) -> Origin:
+    return outer._replace(op=op_name(op), node=f"{outer.node}.{number}")
+
+
+def weight_name(node: torch.fx.Node) -> str:
+    return node.name.replace(f"{ROOT}_", "", 1)

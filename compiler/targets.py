@@ -1,0 +1,99 @@
+"""The targets that can be built, and what the schedules need to know about each."""
+
+import functools
+import json
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import tvm
+from tvm.target import Target, codegen
+
+from tvmcast.passes.cpu.machine import Machine
+from tvmcast.runtime.errors import TargetError
+
+_X86 = "x86_64-linux-gnu"
+_PORTABLE = {
+    "llvm:x86-64-v2": {"mtriple": _X86, "mcpu": "x86-64-v2"},
+    "llvm:x86-64-v3": {"mtriple": _X86, "mcpu": "x86-64-v3"},
+    "llvm:x86-64-v4": {"mtriple": _X86, "mcpu": "x86-64-v4"},
+    "llvm:aarch64": {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
+}
+_VALID = ", ".join(["llvm", *_PORTABLE]) + ", or a tvm.target.Target of kind llvm"
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    name: str
+    tvm_target: Target
+    machine: Machine
+    obstacle: str | None
+    """Why this machine cannot run the target's code, if it cannot."""
+
+
+@functools.cache
+def _host_features() -> dict[str, bool]:
+    features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    return {str(name): bool(int(present)) for name, present in features.items()}
+
+
+def _host_options() -> dict[str, object]:
+    # A virtual machine may hide features that its CPU's name implies.
+    flags = [("+" if present else "-") + name for name, present in sorted(_host_features().items())]
+    return {
+        "mtriple": codegen.llvm_get_system_triple(),
+        "mcpu": codegen.llvm_get_system_cpu(),
+        "mattr": flags,
+    }
+
+
+def _host_caches() -> dict[str, int]:
+    sizes = {}
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((cache / f).read_text().strip() for f in ("level", "type", "size"))
+            if level in ("1", "2") and kind != "Instruction" and int(size[:-1]) >= 16:
+                sizes[f"level{level}_bytes"] = min(int(size.removesuffix("K")), 2048) << 10
+        except (OSError, ValueError):
+            continue
+    return sizes
+
+
+def _describe(name: str, options: dict[str, object], caches: dict[str, int]) -> CpuTarget:
+    target = Target({"kind": "llvm", **options})
+    architecture = str(options.get("mtriple") or codegen.llvm_get_system_triple()).split("-")[0]
+    features = {str(feature) for feature in codegen.llvm_get_cpu_features(target)}
+    if architecture == "aarch64":
+        vectors = 16, 32
+    else:
+        vectors = (64, 32) if "avx512f" in features else (32, 16) if "avx" in features else (16, 16)
+    lacking = sorted(f for f in features if not _host_features().get(f, True))
+    obstacle = None
+    if architecture != platform.machine():
+        obstacle = f"it is for {architecture}, and this machine is {platform.machine()}"
+    elif lacking and name != "llvm":
+        obstacle = f"this CPU lacks {', '.join(lacking)}"
+    return CpuTarget(name, target.with_host(target), Machine(*vectors, **caches), obstacle)
+
+
+@functools.cache
+def _named(name: str) -> CpuTarget:
+    if name == "llvm":
+        return _describe(name, _host_options(), _host_caches())
+    return _describe(name, dict(_PORTABLE[name]), {})
+
+
+def resolve(target: str | Target) -> CpuTarget:
+    if isinstance(target, Target) and target.kind.name == "llvm":
+        options = json.loads(str(target))
+        kept = {key: options[key] for key in ("mtriple", "mcpu", "mattr") if key in options}
+        return _describe(str(target), kept, {})
+    if isinstance(target, str) and (target == "llvm" or target in _PORTABLE):
+        return _named(target)
+    kind = target.kind.name if isinstance(target, Target) else str(target).partition(":")[0]
+    if kind in ("cuda", "rocm"):
+        raise TargetError(
+            f"this release has no {kind} backend; the valid targets are {_VALID}. "
+            f"To preview its numerics on the CPU, pass precision=Policy.default({kind!r}, ...)"
+        )
+    raise TargetError(f"unknown target {target!r}; the valid ones are {_VALID}")

@@ -1,0 +1,1 @@
+"""Transformations from IRModule to IRModule, and the op vocabulary that they share."""

@@ -1,0 +1,322 @@
+"""A small builder of TIR statements with explicit vectors.
+
+Values are built from raw TIR nodes and no simplifier runs on them later, because TVM's folds
+`x * 0` and `x - x` without regard to NaN.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import ir, tirx
+
+from tvmcast.runtime.dtypes import ITEMSIZE
+
+Number = bool | int | float
+_STORAGE = {"bool": "uint8", "bfloat16": "uint16"}
+_UNBOUNDED = 2**60
+_FIRST = [tirx.IntImm("int64", 0)]
+
+
+def type_name(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+@functools.cache
+def _local_type(dtype: str, size: int) -> ir.Type:
+    return tirx.decl_buffer([tirx.IntImm("int64", size)], dtype, scope="local", layout=None).ty
+
+
+def storage_dtype(dtype: str) -> str:
+    return _STORAGE.get(dtype, dtype)
+
+
+def _operator(node: type, reflected: bool = False) -> Callable[[Value, Value | Number], Value]:
+    def method(self: Value, other: Value | Number) -> Value:
+        left, right = self.code.align(*((other, self) if reflected else (self, other)))
+        dtype = "bool" if node in (tirx.EQ, tirx.LT, tirx.LE) else left.dtype
+        logical = {tirx.BitwiseAnd: tirx.And, tirx.BitwiseOr: tirx.Or}
+        build = logical.get(node, node) if left.dtype == "bool" else node
+        return self.code.let(build(left.expr, right.expr), dtype, left.lanes)
+
+    return method
+
+
+@dataclass(eq=False)
+class Value:
+    """A scalar or a vector in a register. A scalar is broadcast when it meets a vector."""
+
+    code: Code
+    expr: ir.Expr
+    dtype: str
+    lanes: int = 1
+
+    __add__, __radd__ = _operator(tirx.Add), _operator(tirx.Add, reflected=True)
+    __sub__, __rsub__ = _operator(tirx.Sub), _operator(tirx.Sub, reflected=True)
+    __mul__, __rmul__ = _operator(tirx.Mul), _operator(tirx.Mul, reflected=True)
+    __truediv__, __rtruediv__ = _operator(tirx.Div), _operator(tirx.Div, reflected=True)
+    __mod__ = _operator(tirx.Mod)
+    __lt__, __gt__ = _operator(tirx.LT), _operator(tirx.LT, reflected=True)
+    __le__, __ge__ = _operator(tirx.LE), _operator(tirx.LE, reflected=True)
+    __and__, __or__ = _operator(tirx.BitwiseAnd), _operator(tirx.BitwiseOr)
+    __xor__ = _operator(tirx.BitwiseXor)
+    __lshift__, __rshift__ = _operator(tirx.LShift), _operator(tirx.RShift)
+    equals = _operator(tirx.EQ)
+
+    def wrapping(self, operator: Callable[[Value, Value], Value], other: Value | Number) -> Value:
+        """Arithmetic in which integers wrap. In TIR even unsigned overflow is undefined."""
+        left, right = self.code.align(self, other)
+        if self.is_float:
+            return operator(left, right)
+        # LLVM narrows this back to one instruction.
+        return operator(left.convert("int128"), right.convert("int128")).convert(self.dtype)
+
+    def __invert__(self) -> Value:
+        node = tirx.Not if self.dtype == "bool" else tirx.BitwiseNot
+        return self.code.let(node(self.expr), self.dtype, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    def convert(self, dtype: str) -> Value:
+        if dtype == self.dtype:
+            return self
+        return self.code.let(tirx.Cast(type_name(dtype, self.lanes), self.expr), dtype, self.lanes)
+
+    def view(self, dtype: str) -> Value:
+        """The same bits as another type of the same width."""
+        expr = tirx.reinterpret(type_name(dtype, self.lanes), self.expr)
+        return self.code.let(expr, dtype, self.lanes)
+
+    def spread(self, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        return Value(self.code, tirx.Broadcast(self.expr, lanes), self.dtype, lanes)
+
+    def select(self, chosen: Value | Number, otherwise: Value | Number) -> Value:
+        yes, no = self.code.align(chosen, otherwise)
+        lanes = max(self.lanes, yes.lanes)
+        operands = (value.spread(lanes).expr for value in (self, yes, no))
+        return self.code.let(tirx.Select(*operands), yes.dtype, lanes)
+
+    def at_most(self, limit: Value | Number) -> Value:
+        """The lesser value, or this one if it is NaN."""
+        return (self > limit).select(limit, self)
+
+    def at_least(self, limit: Value | Number) -> Value:
+        return (self < limit).select(limit, self)
+
+    def any(self) -> Value:
+        if self.lanes == 1:
+            return self
+        call = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", self.expr)
+        return self.code.let(call, "bool")
+
+
+class Buffer:
+    """Memory that is addressed by element, holding the raw storage type."""
+
+    def __init__(self, code: Code, var: ir.Var, dtype: str) -> None:
+        self.code, self.var, self.dtype = code, var, dtype
+
+    def _positions(self, position: Value | int, lanes: int) -> ir.Expr:
+        start = self.code.constant(position, "int64")
+        if start.lanes == lanes:
+            return start.expr
+        return tirx.Ramp(start.expr, tirx.IntImm("int64", 1), lanes)
+
+    def load(self, position: Value | int, lanes: int = 1, mask: Value | None = None) -> Value:
+        """Reads `lanes` neighbours, or a vector of positions. Masked lanes are zero."""
+        positions = self._positions(position, lanes)
+        if mask is None:
+            return self.code.let(tirx.BufferLoad(self.var, [positions]), self.dtype, lanes)
+        load = tirx.op.masked_load(type_name(self.dtype, lanes), self.var, positions, mask.expr)
+        return mask.select(self.code.let(load, self.dtype, lanes), 0)
+
+    def store(self, position: Value | int, value: Value, mask: Value | None = None) -> None:
+        positions = self._positions(position, value.lanes)
+        if mask is None:
+            self.code.emit(tirx.BufferStore(self.var, value.expr, [positions]))
+        else:
+            store = tirx.op.masked_store(self.var, value.expr, positions, mask.expr)
+            self.code.emit(tirx.Evaluate(store))
+
+    def prefetch(self, position: Value, level: int) -> None:
+        """Asks for a cache line. It need not lie inside the buffer."""
+        address = tirx.address_of(tirx.BufferLoad(self.var, [position.expr]))
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1)
+        self.code.emit(tirx.Evaluate(call))
+
+
+class Variable:
+    """A mutable value, which LLVM keeps in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._lanes = initial.lanes
+        self._is_bool = initial.dtype == "bool"
+        self._slot = initial.code.scratch(storage_dtype(initial.dtype), initial.lanes)
+        self.set(initial)
+
+    def get(self) -> Value:
+        value = self._slot.load(0, self._lanes)
+        return value > 0 if self._is_bool else value
+
+    def set(self, value: Value) -> None:
+        self._slot.store(0, value.convert(self._slot.dtype).spread(self._lanes))
+
+
+@dataclass
+class Scope:
+    statements: list[tirx.Stmt] = field(default_factory=list)
+    known: dict[Hashable, Any] = field(default_factory=dict)
+    """What has been computed here, and can be used again by the scopes inside."""
+
+    def body(self) -> tirx.Stmt:
+        if len(self.statements) > 1:
+            return tirx.SeqStmt(self.statements)
+        return self.statements[0] if self.statements else tirx.Evaluate(0)
+
+
+class Code:
+    """The body of one function, under construction."""
+
+    def __init__(self) -> None:
+        self.scopes = [Scope()]
+        self._numbers = itertools.count()
+
+    def name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def emit(self, statement: tirx.Stmt) -> None:
+        self.scopes[-1].statements.append(statement)
+
+    def let(self, expr: ir.Expr, dtype: str, lanes: int = 1) -> Value:
+        """Computes `expr` here, once."""
+        if len(self.scopes) == 1 and (dtype, lanes) == ("int64", 1):
+            var = tirx.Var(self.name("v"), dtype)
+            self.emit(tirx.Bind(var, expr))
+            return Value(self, var, dtype)
+        if dtype == "bool":
+            # TVM allocates a bit for each lane of a bool, and then stores a byte.
+            byte = self.let(tirx.Cast(type_name("uint8", lanes), expr), "uint8", lanes)
+            return Value(self, tirx.NE(*(x.expr for x in self.align(byte, 0))), dtype, lanes)
+        # TVM's code generator analyses every Bind, slowly, and fails on vectors of bools. It leaves
+        # a one-element buffer alone, and LLVM turns that into a register.
+        slot = self._local("v", type_name(dtype, lanes), 1)
+        self.emit(tirx.BufferStore(slot, expr, _FIRST))
+        return Value(self, tirx.BufferLoad(slot, _FIRST), dtype, lanes)
+
+    def _local(self, prefix: str, dtype: str, size: int) -> ir.Var:
+        var = tirx.Var(self.name(prefix), _local_type(dtype, size))
+        self.emit(tirx.AllocBuffer(var))
+        return var
+
+    def constant(self, value: Value | Number, dtype: str) -> Value:
+        if isinstance(value, Value):
+            return value
+        if "float" in dtype:
+            return Value(self, tirx.FloatImm(dtype, float(value)), dtype)
+        return Value(self, tirx.IntImm(dtype, int(value)), dtype)
+
+    def align(self, *operands: Value | Number) -> list[Value]:
+        """The operands as values with one type and width."""
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        lanes = max(value.lanes for value in values)
+        return [self.constant(x, values[0].dtype).spread(lanes) for x in operands]
+
+    def intrinsic(self, name: str, *operands: Value | Number) -> Value:
+        """An LLVM intrinsic whose operands and result have one type."""
+        values = self.align(*operands)
+        dtype, lanes = values[0].dtype, values[0].lanes
+        exprs = (value.expr for value in values)
+        call = tirx.call_llvm_pure_intrin(type_name(dtype, lanes), f"llvm.{name}", *exprs)
+        return self.let(call, dtype, lanes)
+
+    def fma(self, left: Value | Number, right: Value | Number, addend: Value | Number) -> Value:
+        a, b, c = self.align(left, right, addend)
+        return self.intrinsic("fmuladd", a, b, c) if a.is_float else a * b + c
+
+    def ramp(self, start: Value, lanes: int) -> Value:
+        return self.let(
+            tirx.Ramp(start.expr, tirx.IntImm(start.dtype, 1), lanes), start.dtype, lanes
+        )
+
+    def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+        expr = tirx.Shuffle([vector.expr for vector in vectors], list(picks))
+        return self.let(expr, vectors[0].dtype, len(picks))
+
+    def transpose(self, rows: list[Value]) -> list[Value]:
+        """Transposes a square of vectors, by interleaving its halves log2(n) times."""
+        count = len(rows)
+        half = count // 2
+        picks = [lane // 2 + count * (lane % 2) for lane in range(count)]
+        for _ in range(half.bit_length()):
+            rows = [
+                self.shuffle([rows[row], rows[row + half]], [pick + start for pick in picks])
+                for row in range(half)
+                for start in (0, half)
+            ]
+        return rows
+
+    def scratch(self, dtype: str, size: int) -> Buffer:
+        """Memory on the running thread's stack."""
+        return Buffer(self, self._local("local", dtype, size), dtype)
+
+    def memory(self, name: str, address: Value, dtype: str) -> Buffer:
+        """The memory at `address`, which need only be aligned to one element."""
+        stored = storage_dtype(dtype)
+        pointer = tirx.Var(f"{name}_data", ir.PointerType(ir.PrimType(stored), "global"))
+        self.emit(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address.convert("uint64").expr)))
+        shape = [tirx.IntImm("int64", _UNBOUNDED)]
+        var = tirx.decl_buffer(shape, stored, name, data_alignment=ITEMSIZE[dtype], layout=None)
+        self.emit(tirx.DeclBuffer(var, data=pointer))
+        return Buffer(self, var, stored)
+
+    def require(self, condition: Value, error: str, message: str) -> None:
+        # The Python constructor passes its first two arguments in the wrong order.
+        self.emit(tirx.AssertStmt(condition.expr, ir.StringImm(error), [ir.StringImm(message)]))
+
+    def recall(self, key: Hashable) -> Any:
+        return next((s.known[key] for s in reversed(self.scopes) if key in s.known), None)
+
+    @contextlib.contextmanager
+    def nested(self, wrap: Callable[[tirx.Stmt], tirx.Stmt]) -> Iterator[None]:
+        self.scopes.append(Scope())
+        yield
+        body = self.scopes.pop().body()
+        self.emit(wrap(body))
+
+    @contextlib.contextmanager
+    def hoisted(self, depth: int) -> Iterator[None]:
+        """Emits into an enclosing scope, ahead of the statement that is being built there."""
+        inner = self.scopes[depth + 1 :]
+        del self.scopes[depth + 1 :]
+        yield
+        self.scopes.extend(inner)
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: Value | int, stop: Value | int, kind: tirx.ForKind = tirx.ForKind.SERIAL
+    ) -> Iterator[Value]:
+        first = self.constant(start, "int64")
+        count = (self.constant(stop, "int64") - first) if start != 0 else stop
+        extent = self.constant(count, "int64").expr
+        var, zero = tirx.Var(self.name("i"), "int64"), tirx.IntImm("int64", 0)
+        with self.nested(lambda body: tirx.For(var, zero, extent, kind, body)):
+            step = Value(self, var, "int64")
+            yield step + first if start != 0 else step
+
+    def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
+        return self.nested(lambda body: tirx.IfThenElse(condition.expr, body, None))
+
+    def while_set(self, flag: Buffer) -> contextlib.AbstractContextManager[None]:
+        """Repeats while the first element of `flag` is not zero."""
+        current = tirx.BufferLoad(flag.var, _FIRST)
+        condition = tirx.NE(current, tirx.IntImm(flag.dtype, 0))
+        return self.nested(lambda body: tirx.While(condition, body))

@@ -1,0 +1,46 @@
+"""What the schedules know about a CPU, and the register tiles that follow from it."""
+
+from dataclasses import dataclass
+
+from tvmcast.runtime.dtypes import ITEMSIZE, widened
+from tvmcast.runtime.symbolic import Size
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    registers: int
+    level1_bytes: int = 32 << 10
+    level2_bytes: int = 512 << 10
+
+    def lanes(self, dtype: str) -> int:
+        """How many elements a kernel that computes in `dtype` handles at once."""
+        return self.vector_bytes // max(4, ITEMSIZE[widened(dtype)])
+
+    def tile_rows(self, vectors: int) -> int:
+        """The most rows of `vectors` accumulators that leave registers for the operands.
+
+        Beyond eight rows, their addresses no longer fit the integer registers.
+        """
+        return min(8, (self.registers - vectors - 1) // vectors)
+
+    def tile_vectors(self, columns: Size, lanes: int) -> int:
+        """The tile width that does the least work on padding and on loads."""
+        widest = self.registers // 8
+        if not isinstance(columns, int):
+            return 2
+
+        def cost(vectors: int) -> float:
+            rows = self.tile_rows(vectors)
+            padded = -(-columns // (vectors * lanes)) * vectors
+            return padded * (1 + 0.5 * (rows + vectors) / (rows * vectors))
+
+        return min(range(widest, 0, -1), key=cost)
+
+
+def even_rows(rows: Size, most: int) -> int:
+    """A tile height up to `most` that leaves the last tile nearly full."""
+    if not isinstance(rows, int):
+        return most
+    tiles = -(-rows // most)
+    return -(-rows // tiles)

@@ -1,0 +1,1 @@
+"""Schedule rules, one to a file. Each writes the loops of the kernels that have its anchor."""

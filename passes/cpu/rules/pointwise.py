@@ -1,0 +1,76 @@
+"""The generic schedule: parallel over rows, and vectorised along the axes where that is cheapest."""
+
+from collections.abc import Callable, Iterator
+
+from tvmcast.passes.cpu.kernel import Kernel
+from tvmcast.passes.cpu.loops import divides
+from tvmcast.passes.graph import Node
+from tvmcast.runtime.symbolic import Shape, ceildiv, estimate, product, unflatten
+
+_BLOCK = 1024
+_ROW_COST = 4
+
+
+def positions(kernel: Kernel, shape: Shape, along: range, shared: bool = True) -> Iterator[Shape]:
+    """Visits `shape` with vectors that run along the axes in `along`, taken as one."""
+    inner, outer = shape[along.start : along.stop], shape[: along.start] + shape[along.stop :]
+    length = product(inner)
+    blocks = 1 if isinstance(length, int) and length <= _BLOCK else ceildiv(length, _BLOCK)
+    work = product(outer) * ceildiv(length, kernel.lanes) * len(kernel.nodes) if shared else 0
+    split = (*outer[: along.start], blocks, *outer[along.start :])
+    with kernel.shared(product(split), work) as task:
+        at = unflatten(task, split)
+        start = at[along.start] * _BLOCK
+        for column in kernel.vectors(length, start, None if blocks == 1 else _BLOCK):
+            yield (*at[: along.start], *unflatten(column, inner), *at[along.start + 1 :])
+
+
+def cheapest(
+    kernel: Kernel, shape: Shape, choices: list[range], emit: Callable[..., None]
+) -> range:
+    """The axes to vectorise, found by writing the kernel each way and counting its accesses."""
+
+    def cost(along: range) -> float:
+        trial = Kernel(kernel.graph, kernel.machine)
+        emit(trial, along)
+        length = product(shape[along.start : along.stop])
+        count = estimate(length) or 1
+        vectors = -(-count // kernel.lanes)
+        bodies = (
+            1
+            if isinstance(length, int) and count < kernel.lanes
+            else 1 + (not divides(kernel.lanes, length))
+        )
+        return ((trial.access_cost / bodies + len(kernel.nodes)) * vectors + _ROW_COST) / count
+
+    return choices[0] if len(choices) == 1 else min(choices, key=cost)
+
+
+def trailing_axes(shape: Shape, first: int, lanes: int) -> list[range]:
+    """The runs of axes that end `shape` and start at or after `first`, until one is long enough."""
+    choices = []
+    for axis in reversed(range(first, len(shape))):
+        if shape[axis] != 1:
+            choices.append(range(axis, len(shape)))
+            length = product(shape[axis:])
+            if isinstance(length, int) and length >= 8 * lanes:
+                break
+    return choices or [range(len(shape), len(shape))]
+
+
+def fill(kernel: Kernel, source: Node) -> None:
+    """Stores `source` as the kernel's result."""
+    shape = source.shape
+
+    def emit(target: Kernel, along: range) -> None:
+        for index in positions(target, shape, along):
+            target.store(index, target.value(source, index))
+
+    choices = trailing_axes(shape, 0, kernel.lanes)
+    if estimate(product(shape[choices[0].start :])) < kernel.lanes:
+        choices += [range(run.start, run.start + 1) for run in choices[1:]]
+    emit(kernel, cheapest(kernel, shape, choices, emit))
+
+
+def schedule(kernel: Kernel) -> None:
+    fill(kernel, kernel.root)

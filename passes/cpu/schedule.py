@@ -1,0 +1,41 @@
+"""Turns each kernel function into scheduled TIR."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from tvmcast.passes.cpu.kernel import Kernel
+from tvmcast.passes.cpu.machine import Machine
+from tvmcast.passes.cpu.rules import (
+    attention,
+    gemm,
+    pointwise,
+    recurrent,
+    reduction,
+    sequential,
+    stencil,
+)
+from tvmcast.passes.graph import Graph
+
+RULES: dict[str, Callable[[Kernel], None]] = {
+    "gemm": gemm.schedule,
+    "attention": attention.schedule,
+    "conv": stencil.schedule,
+    "pool": stencil.schedule,
+    "recurrent": recurrent.schedule,
+    "reduce": reduction.schedule,
+    "scan": sequential.scan,
+    "scatter": sequential.scatter,
+    "argsort": sequential.argsort,
+    "check": sequential.check,
+}
+"""The rule for each anchor op. A kernel that has none gets the generic schedule."""
+
+
+def schedule(name: str, graph: Graph, machine: Machine) -> tirx.PrimFunc:
+    kernel = Kernel(graph, machine)
+    if kernel.root.numel != 0:
+        anchor = kernel.find(*RULES)
+        (RULES[anchor.op] if anchor else pointwise.schedule)(kernel)
+    function = tirx.PrimFunc(kernel.parameters, kernel.scopes[0].body())
+    return function.with_attr({"global_symbol": name, "tvmcast.parallel": kernel.is_parallel})

@@ -1,0 +1,63 @@
+"""Plans where each kernel's result lives, so that a call allocates nothing but its outputs."""
+
+from collections.abc import Mapping
+
+from tvmcast.passes.graph import Graph, Node
+from tvmcast.runtime.executable import Plan, TensorSpec
+from tvmcast.runtime.symbolic import Size, estimate, maximum
+
+
+def _spec(node: Node, name: str) -> TensorSpec:
+    return TensorSpec(node.attrs.get("name", name), node.shape, node.dtype)
+
+
+def _best_slot(free: list[int], slots: list[Size], size: Size) -> int:
+    """The smallest free slot that fits, or else the largest. Recently freed ones are in cache."""
+    needed = estimate(size)
+    rooms = {slot: estimate(slots[slot]) for slot in reversed(free)}
+    return min(rooms, key=lambda slot: (rooms[slot] < needed, abs(rooms[slot] - needed)))
+
+
+def plan_memory(graph: Graph, kernel_symbols: Mapping[str, list[str]], parallel: set[str]) -> Plan:
+    """Plans a function that only calls kernels, of which those in `parallel` use threads.
+
+    A kernel takes its operands, its result, and then its size symbols.
+    """
+    calls = [node for node in graph.nodes() if node.op == "call"]
+    names = [node.attrs["kernel"] for node in calls]
+    symbols = sorted({symbol for name in names for symbol in kernel_symbols[name]})
+    inputs = [node for node in graph.params if node.op == "input"]
+    constants = [node for node in graph.params if node.op == "weight"]
+    fixed = [*inputs, *graph.results, *constants]
+    position = {node: len(symbols) + at for at, node in enumerate(fixed)}
+    first_slot = len(symbols) + len(fixed)
+
+    uses = graph.use_counts()
+    slots: list[Size] = []
+    free: list[int] = []
+    planned = []
+    for node, name in zip(calls, names):
+        if node not in position:
+            size = _spec(node, name).nbytes
+            if not free:
+                free.append(len(slots))
+                slots.append(0)
+            slot = _best_slot(free, slots, size)
+            free.remove(slot)
+            slots[slot] = maximum(slots[slot], size)
+            position[node] = first_slot + slot
+        for operand in node.args:
+            uses[operand] -= 1
+            if uses[operand] == 0 and position[operand] >= first_slot:
+                free.append(position[operand] - first_slot)
+        tensors = [position[tensor] for tensor in (*node.args, node)]
+        planned.append((name, (*tensors, *map(symbols.index, kernel_symbols[name]))))
+    return Plan(
+        symbols=tuple(symbols),
+        inputs=tuple(_spec(node, "") for node in inputs),
+        outputs=tuple(_spec(node, f"output{at}") for at, node in enumerate(graph.results)),
+        constants=tuple(_spec(node, "") for node in constants),
+        slots=tuple(slots),
+        calls=tuple(planned),
+        parallel=not parallel.isdisjoint(names),
+    )

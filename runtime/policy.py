@@ -1,0 +1,158 @@
+"""The precision policy: which ops run in 16 bits."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from tvmcast.runtime.autocast_lists import CPU_RULES, GPU_RULES
+from tvmcast.runtime.dtypes import HALVES
+from tvmcast.runtime.errors import PolicyError
+from tvmcast.runtime.origin import Origin
+
+FORMAT_VERSION = 1
+_RULES = ("low", "fp32", "widest", "follow")
+_STORAGE = ("weights", "activations")
+_PRECISIONS = ("float32", *HALVES)
+_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_TARGETS = {
+    "llvm": (CPU_RULES, "weights"),
+    "cuda": (GPU_RULES, "activations"),
+    "rocm": (GPU_RULES, "activations"),
+}
+_FIELDS = ("version", "dtype", "storage", "rules", "overrides")
+
+
+def _choose(what: str, value: object, choices: Iterable[str]) -> str:
+    spelled = str(value).strip().lower()
+    if spelled not in choices:
+        raise PolicyError(f"unknown {what} {value!r}; the valid ones are {', '.join(choices)}")
+    return spelled
+
+
+def precision_name(precision: object, choices: tuple[str, ...] = _PRECISIONS) -> str:
+    """The canonical name of a dtype that is given as a string or a torch dtype."""
+    spelled = str(precision).strip().lower().removeprefix("torch.")
+    name = _ALIASES.get(spelled, spelled)
+    return _choose("precision", name if name in choices else precision, choices)
+
+
+def _matches(pattern: str, origin: Origin) -> bool:
+    """Whether `pattern` names the op, its module, or a module that contains it."""
+    parts = origin.module.split(".")
+    modules = (".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
+    names = (origin.op, f"aten.{origin.op}", *modules, f"{origin.module}.")
+    return any(fnmatchcase(name, pattern) for name in names)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Plain data that says in which precision each op runs. Start from `Policy.default`."""
+
+    dtype: str
+    """The 16-bit type: "float16" or "bfloat16"."""
+    storage: str = "activations"
+    """What is held in 16 bits: "weights" alone, or "activations" too."""
+    rules: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """ATen op name to "low", "fp32" or "widest". Any other op follows its inputs."""
+    overrides: tuple[tuple[str, str], ...] = ()
+    """(op name or module pattern, rule) pairs. The last one that matches wins."""
+
+    def __post_init__(self) -> None:
+        rules = {op: _choose(f"rule for {op!r}:", rule, _RULES) for op, rule in self.rules.items()}
+        overrides = []
+        for pattern, rule in self.overrides:
+            if not isinstance(pattern, str):
+                raise PolicyError(f"an override's pattern must be a string, got {pattern!r}")
+            overrides.append((pattern, _choose(f"rule for {pattern!r}:", rule, _RULES)))
+        object.__setattr__(self, "dtype", precision_name(self.dtype, HALVES))
+        object.__setattr__(self, "storage", _choose("storage", self.storage, _STORAGE))
+        object.__setattr__(self, "rules", MappingProxyType(rules))
+        object.__setattr__(self, "overrides", tuple(overrides))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Policy, (self.dtype, self.storage, dict(self.rules), self.overrides)
+
+    @classmethod
+    def default(cls, target: Any = "llvm", dtype: Any = "float16") -> Policy:
+        """The policy that `target` uses for `dtype`."""
+        kind = getattr(getattr(target, "kind", None), "name", None) or str(target).partition(":")[0]
+        rules, storage = _TARGETS[_choose("target", kind, _TARGETS)]
+        return cls(dtype, storage, rules)
+
+    def override(self, *, fp32: Iterable[str] = (), low: Iterable[str] = ()) -> Policy:
+        """A copy in which the ops and modules that these patterns match run in fp32, or low."""
+        kept, lowered = (
+            [names] if isinstance(names, str) else list(names) for names in (fp32, low)
+        )
+        if both := sorted(set(kept) & set(lowered)):
+            raise PolicyError(f"{', '.join(map(repr, both))} cannot be both fp32 and low")
+        added = [(name, "low") for name in lowered] + [(name, "fp32") for name in kept]
+        return replace(self, overrides=(*self.overrides, *added))
+
+    def _decide(self, origin: Origin) -> tuple[str, str]:
+        """The rule for an op, and the reason for it."""
+        for pattern, rule in reversed(self.overrides):
+            if _matches(pattern, origin):
+                return rule, f"override {pattern!r}"
+        if origin.op in self.rules:
+            return self.rules[origin.op], f"on the {self.rules[origin.op]} list"
+        return "follow", "follows its inputs"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the policy as JSON."""
+        document = {
+            "version": FORMAT_VERSION,
+            "dtype": self.dtype,
+            "storage": self.storage,
+            "overrides": [{"match": match, "rule": rule} for match, rule in self.overrides],
+            "rules": dict(sorted(self.rules.items())),
+        }
+        Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Policy:
+        """Reads a policy that `save` wrote, or that a person edited."""
+        data = Path(path).read_bytes()
+        try:
+            return _from_document(json.loads(data, object_pairs_hook=_fold_keys))
+        except (ValueError, RecursionError) as error:
+            raise PolicyError(f"{path} is not a valid policy file: {error}") from None
+
+
+def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    folded: dict[str, Any] = {}
+    for key, value in pairs:
+        if key.strip().lower() in folded:
+            raise PolicyError(f"the key {key!r} appears twice")
+        folded[key.strip().lower()] = value
+    return folded
+
+
+def _require_keys(what: str, document: Any, keys: tuple[str, ...]) -> None:
+    if not isinstance(document, dict):
+        raise PolicyError(f"{what} must be an object with the keys {', '.join(keys)}")
+    for key in document:
+        _choose("key", key, keys)
+    if missing := [key for key in keys if key not in document]:
+        raise PolicyError(f"{what} lacks the key {missing[0]!r}")
+
+
+def _from_document(document: Any) -> Policy:
+    if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise PolicyError(
+            f"its version is {document['version']!r}, and this tvmcast reads {FORMAT_VERSION}"
+        )
+    _require_keys("the policy", document, _FIELDS)
+    if not isinstance(document["rules"], dict) or not isinstance(document["overrides"], list):
+        raise PolicyError("'rules' must be an object and 'overrides' a list")
+    for entry in document["overrides"]:
+        _require_keys("an override", entry, ("match", "rule"))
+    overrides = tuple((entry["match"], entry["rule"]) for entry in document["overrides"])
+    return Policy(document["dtype"], document["storage"], document["rules"], overrides)
