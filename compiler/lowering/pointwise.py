@@ -66,7 +66,7 @@ def _elu(x: Node, alpha: Node, scale: Node, input_scale: Node) -> Node:
 
 
 for _name in ops.FLOAT_FUNCTIONS - {"cbrt", "gelu", "log1p"}:
-    _arithmetic(_name, _rounding(_name))
+    _arithmetic(_name, (_rounding if _name in ("ceil", "floor", "trunc") else _direct)(_name))
 for _names, _formula in {
     "abs prims::abs": _direct("abs"),
     "neg prims::neg": _direct("neg"),

@@ -300,20 +300,36 @@ class Code:
         yield
         self.scopes.extend(inner)
 
+    def _with_odds(self, condition: ir.Expr, probability: float) -> ir.Expr:
+        """TVM tells LLVM that every branch is taken a million times to one. LLVM then takes the
+        deepest loop for the hottest, and spills a matmul's accumulators to serve its epilogue."""
+        operands = tirx.Cast("int32", condition), tirx.IntImm("int32", 1)
+        odds = tirx.FloatImm("float64", probability)
+        call = tirx.call_llvm_pure_intrin("int32", "llvm.expect.with.probability", *operands, odds)
+        return tirx.NE(call, tirx.IntImm("int32", 0))
+
     @contextlib.contextmanager
-    def loop(
-        self, start: Value | int, stop: Value | int, kind: tirx.ForKind = tirx.ForKind.SERIAL
-    ) -> Iterator[Value]:
-        first = self.constant(start, "int64")
-        count = (self.constant(stop, "int64") - first) if start != 0 else stop
-        extent = self.constant(count, "int64").expr
-        var, zero = tirx.Var(self.name("i"), "int64"), tirx.IntImm("int64", 0)
-        with self.nested(lambda body: tirx.For(var, zero, extent, kind, body)):
-            step = Value(self, var, "int64")
-            yield step + first if start != 0 else step
+    def loop(self, start: Value | int, stop: Value | int, trips: int = 4) -> Iterator[Value]:
+        """Counts from `start` up to `stop`, which is expected to take about `trips` steps."""
+        counter = self._local("i", "int64", 1)
+        self.emit(tirx.BufferStore(counter, self.constant(start, "int64").expr, _FIRST))
+        step = Value(self, tirx.BufferLoad(counter, _FIRST), "int64")
+        running = tirx.LT(step.expr, self.constant(stop, "int64").expr)
+        condition = self._with_odds(running, 1 - 1 / (min(trips, 1024) + 1))
+        with self.nested(lambda body: tirx.While(condition, body)):
+            yield step
+            self.emit(tirx.BufferStore(counter, (step + 1).expr, _FIRST))
+
+    @contextlib.contextmanager
+    def parallel(self, count: int) -> Iterator[Value]:
+        var = tirx.Var(self.name("i"), "int64")
+        bounds = tirx.IntImm("int64", 0), tirx.IntImm("int64", count)
+        with self.nested(lambda body: tirx.For(var, *bounds, tirx.ForKind.PARALLEL, body)):
+            yield Value(self, var, "int64")
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
-        return self.nested(lambda body: tirx.IfThenElse(condition.expr, body, None))
+        test = self._with_odds(condition.expr, 0.5)
+        return self.nested(lambda body: tirx.IfThenElse(test, body, None))
 
     def while_set(self, flag: Buffer) -> contextlib.AbstractContextManager[None]:
         """Repeats while the first element of `flag` is not zero."""

@@ -10,8 +10,6 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tvm import tirx
-
 from tvmcast.passes.cpu.code import Code, Value
 from tvmcast.runtime.symbolic import (
     Atom,
@@ -158,20 +156,20 @@ class Loops(Code):
         if extent == 1:
             yield 0
             return
-        with self.loop(0, self.size(extent)) as step:
+        with self.loop(0, self.size(extent), estimate(extent)) as step:
             yield self.index(step, extent)
 
     @contextlib.contextmanager
     def shared(self, extent: Size, work: Size) -> Iterator[Size]:
         """A loop that the threads share, if `work` vector operations are enough to pay for it."""
-        if extent == 1 or (isinstance(work, int) and estimate(work) < _PARALLEL_WORK):
+        if extent == 1 or (isinstance(work, int) and work < _PARALLEL_WORK):
             with self.each(extent) as index:
                 yield index
             return
         self.is_parallel = True
         total, shift = self.size(extent), PARALLEL_SLOTS.bit_length() - 1
         with (
-            self.loop(0, PARALLEL_SLOTS, tirx.ForKind.PARALLEL) as slot,
+            self.parallel(PARALLEL_SLOTS) as slot,
             self.loop(slot * total >> shift, (slot + 1) * total >> shift) as step,
         ):
             yield self.index(step, extent)
@@ -201,7 +199,7 @@ class Loops(Code):
             stop = stop.at_most(first + self.size(span))
         if not (isinstance(extent, int) and extent < self.lanes):
             with (
-                self.loop(0, stop - first >> shift) as step,
+                self.loop(0, stop - first >> shift, estimate(span or extent) >> shift) as step,
                 self.vector_at(first + (step << shift), extent, whole=True) as index,
             ):
                 yield index

@@ -114,7 +114,7 @@ class _Task:
         """Turns the block's scores into weights, and returns the rescaling of what came before."""
         kernel, lanes = self.kernel, self.kernel.lanes
         before = [largest.get() for largest in self.largest]
-        with kernel.loop(0, count) as step:
+        with kernel.loop(0, count, self.key_block) as step:
             for vector, score in enumerate(self._row(self.scores, step)):
                 if self.masks or self.anchor.attrs["causal"]:
                     score = self._masked(score, vector, first + step)
@@ -125,7 +125,7 @@ class _Task:
         decays = [self._exp(old - shift) for old, shift in zip(before, shifts)]
         for total, decay in zip(self.total, decays):
             total.set(total.get() * decay)
-        with kernel.loop(0, count) as step:
+        with kernel.loop(0, count, self.key_block) as step:
             for vector, score in enumerate(self._row(self.scores, step)):
                 weight = self._exp(score - shifts[vector])
                 self.scores.store(step * self.width + vector * lanes, weight)
@@ -140,7 +140,7 @@ class _Task:
             columns = [kernel.index((start + row).at_most(last), features) for row in range(rows)]
             so_far = [self._row(self.mixed, start + row) for row in range(rows)]
             tile = Tile(kernel, rows, self.vectors, lambda row, v: so_far[row][v] * decays[v])
-            with kernel.loop(0, count) as step:
+            with kernel.loop(0, count, self.key_block) as step:
                 at = (self.batch, kernel.index(first + step, self.keys), self.shared_head)
                 tile.accumulate(
                     lambda row: kernel.value(self.value, (*at, columns[row])),
