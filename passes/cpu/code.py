@@ -20,6 +20,7 @@ from tvmcast.runtime.dtypes import ITEMSIZE
 Number = bool | int | float
 _STORAGE = {"bool": "uint8", "bfloat16": "uint16"}
 _UNBOUNDED = 2**60
+_MOST_LANES = 16
 _FIRST = [tirx.IntImm("int64", 0)]
 
 
@@ -147,10 +148,13 @@ class Buffer:
             store = tirx.op.masked_store(self.var, value.expr, positions, mask.expr)
             self.code.emit(tirx.Evaluate(store))
 
-    def prefetch(self, position: Value, level: int) -> None:
-        """Asks for a cache line. It need not lie inside the buffer."""
+    def vectors(self, lanes: int) -> Callable[[Value], Value]:
+        return functools.partial(self.load, lanes=lanes)
+
+    def prefetch(self, position: Value) -> None:
+        """Asks for a line in the second-level cache. It need not lie inside the buffer."""
         address = tirx.address_of(tirx.BufferLoad(self.var, [position.expr]))
-        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1)
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)
         self.code.emit(tirx.Evaluate(call))
 
 
@@ -266,13 +270,20 @@ class Code:
 
     def scratch(self, dtype: str, size: int) -> Buffer:
         """Memory on the running thread's stack."""
-        return Buffer(self, self._local("local", dtype, size), dtype)
+        if size <= _MOST_LANES:
+            return Buffer(self, self._local("local", dtype, size), dtype)
+        # TVM aligns an array of scalars to 16 bytes, where wide vectors straddle cache lines.
+        lines = self._local("lines", "int64x8", -(-size * ITEMSIZE[dtype] // 64))
+        return self._view(self.name("local"), tirx.address_of(tirx.BufferLoad(lines, _FIRST)), dtype)
 
     def memory(self, name: str, address: Value, dtype: str) -> Buffer:
         """The memory at `address`, which need only be aligned to one element."""
+        return self._view(name, address.convert("uint64").expr, dtype)
+
+    def _view(self, name: str, address: ir.Expr, dtype: str) -> Buffer:
         stored = storage_dtype(dtype)
         pointer = tirx.Var(f"{name}_data", ir.PointerType(ir.PrimType(stored), "global"))
-        self.emit(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address.convert("uint64").expr)))
+        self.emit(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address)))
         shape = [tirx.IntImm("int64", _UNBOUNDED)]
         var = tirx.decl_buffer(shape, stored, name, data_alignment=ITEMSIZE[dtype], layout=None)
         self.emit(tirx.DeclBuffer(var, data=pointer))

@@ -27,7 +27,6 @@ class Machine:
     def tile_vectors(self, columns: Size, lanes: int) -> int:
         """The tile width that does the least work on padding and on loads."""
         widest = self.registers // 8
-        import os; widest = int(os.environ.get("NV", widest))
         if not isinstance(columns, int):
             return 2
 

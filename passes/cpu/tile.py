@@ -29,3 +29,8 @@ class Tile:
         """Writes the tile densely, row by row."""
         for number, cell in enumerate(cell for cells in self.cells for cell in cells):
             memory.store(start + number * self._kernel.lanes, cell.get())
+
+    def restore(self, memory: Buffer, start: Value) -> None:
+        lanes = self._kernel.lanes
+        for number, cell in enumerate(cell for cells in self.cells for cell in cells):
+            cell.set(memory.load(start + number * lanes, lanes))
