@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from tvmcast.compiler.sizes import Constraints
@@ -28,6 +29,21 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     except RuntimeError as error:
         size = math.prod(shape) * dtype.itemsize
         raise AllocationError(f"cannot allocate {size:,} bytes for shape {tuple(shape)}") from error
+
+
+def _bytes(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().unsqueeze(-1).view(torch.uint8).numpy()
+
+
+def require_separate(tensors: Sequence[torch.Tensor], names: Sequence[str], written: int) -> None:
+    """A trace takes arguments to be separate, so it would miss a write's effect on another."""
+    target = tensors[written]
+    for at, other in enumerate(tensors):
+        if at != written and np.shares_memory(_bytes(target), _bytes(other.resolve_neg())):
+            raise ArgumentError(
+                f"argument '{names[written]}' shares memory with '{names[at]}', "
+                "and the model writes to it; pass a clone"
+            )
 
 
 def _solve(size: Size, extent: int, known: dict[str, int]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tvmcast._inputs import InputChecker, allocate, dense
+from tvmcast._inputs import InputChecker, allocate, dense, require_separate
 from tvmcast._reports import Explanation, KernelTime, Profile
 from tvmcast.compiler import sizes, structure
 from tvmcast.compiler.capture import Captured, as_tensor
@@ -81,6 +81,9 @@ class CompiledModel:
     def _run(self, given: list[Any], run: Runner, writes: bool) -> list[torch.Tensor]:
         tensors = list(map(as_tensor, given, self._names))
         known = self._check(tensors)
+        for operand, _ in self._writes:
+            if operand < len(tensors):
+                require_separate(tensors, self._names, operand)
         inputs = [*map(dense, tensors), *map(dense, self._state)]
         if self._takes_seed:
             inputs.append(torch.randint(2**62, (), device="cpu"))

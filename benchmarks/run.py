@@ -102,7 +102,10 @@ def measure(case_name: str, engines: list[str], threads: int, rounds: int) -> di
                     pipes[engine].send(True)
                     times.append(pipes[engine].recv())
     for engine in pipes:
-        result, pairs = results[engine], zip(results["eager"]["seconds"], results[engine]["seconds"])
+        result, pairs = (
+            results[engine],
+            zip(results["eager"]["seconds"], results[engine]["seconds"]),
+        )
         result["milliseconds"] = 1e3 * statistics.median(result["seconds"])
         result["speedup"] = statistics.median(base / own for base, own in pairs)
     return results
@@ -155,7 +158,9 @@ def main() -> None:
         if timed and all("speedup" in results[engine] for results in timed):
             mean = statistics.geometric_mean(results[engine]["speedup"] for results in timed)
             print(f"  {engine:14}{mean:6.2f}x")
-    if any("failure" in r for m in report["models"].values() for e, r in m.items() if "tvmcast" in e):
+    if any(
+        "failure" in r for m in report["models"].values() for e, r in m.items() if "tvmcast" in e
+    ):
         raise SystemExit("tvmcast failed on a model")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from tvmcast.compiler import structure
 from tvmcast.compiler.arguments import Arguments, parameter_names
 from tvmcast.runtime.errors import ArgumentError, CaptureError, TvmcastError
+from tvmcast.runtime.origin import is_users_file
 
 aten = torch.ops.aten
 ROOT = "tvmcast_root"
@@ -49,6 +53,9 @@ class _Flat(torch.nn.Module):
         templates: list[structure.Template] = []
 
         def run(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+            if mode := get_proxy_mode():
+                # Otherwise only lines in methods named `forward` are recorded.
+                mode.tracer._record_forward_stack_traces_only = False
             args, kwargs = arguments.rebuild(tensors)
             leaves: dict[str, Any] = {}
             templates.append(structure.take_apart(model(*args, **kwargs), "", leaves))
@@ -182,9 +189,10 @@ def _tracing() -> Iterator[None]:
             yield
     except TvmcastError:
         raise
-    except GuardOnDataDependentSymNode as error:
-        lines = [line.strip() for line in str(error).splitlines()]
-        place = next((line for line in reversed(lines) if line.startswith("File ")), "")
+    except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f"{f.filename}:{f.lineno}" for f in frames if is_users_file(f.filename)]
+        place = own[-1] if own else ""
         raise CaptureError(
             "the model's control flow depends on a tensor's values, so it is not one graph"
             f"{f' ({place})' if place else ''}. Use torch.compile, which splits the graph there, "

@@ -1,6 +1,19 @@
 """Where in the user's model a value comes from."""
 
+import contextlib
+import functools
+import sys
 from typing import NamedTuple
+
+_LIBRARIES = ("torch", "tvmcast", "tvmcast.compiler", "tvmcast.runtime")
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users_file(path: str) -> bool:
+    """Whether a stack frame in this file is the model's own, and not PyTorch's or ours."""
+    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES)
+    inside = any(path.startswith(folder + "/") for found in folders for folder in found)
+    return not inside and path != contextlib.__file__
 
 
 class Origin(NamedTuple):

@@ -21,7 +21,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, to
 # Their results are random or uninitialised.
 UNDETERMINED = (
     *("empty", "rand", "bernoulli", "dropout", "normal", "uniform", "exponential", "cauchy"),
-    *("geometric", "multinomial", "rrelu", "fractional", "resize", "max_unpool"),
+    *("geometric", "multinomial", "rrelu", "fractional", "resize", "max_unpool", "jiterator"),
 )
 # Among equal values, PyTorch promises no order.
 VALUES_ONLY = {"topk", "sort", "kthvalue", "median", "mode", "nanmedian"}
@@ -83,6 +83,7 @@ def compare(op, samples):
 def test_matches_eager(op, dtype):
     torch.manual_seed(0)
     samples = list(op.sample_inputs("cpu", dtype))
+    samples = [sample for sample in samples if not sample.kwargs.get("dropout_p")]
     samples = samples[:: -(-len(samples) // SAMPLES) or 1]
     try:
         compare(op, samples)

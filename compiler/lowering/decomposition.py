@@ -1,6 +1,7 @@
 """Finds which simpler ops PyTorch would do an op with. All its private API for that is here."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -49,16 +51,32 @@ def _candidates(op: Any) -> list[Callable[..., Any]]:
     return list(dict.fromkeys(found))
 
 
+def _functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            operands = (x for x in pytree.tree_leaves((args, kwargs)) if hasattr(x, "elem"))
+            if any(torch._functionalize_has_data_mutation(x.elem) for x in operands):
+                raise Unsupported("it writes to an operand")
+            return result
+
+        return dispatch_functionalize(checked, FunctionalTensorMode())(*args, **kwargs)
+
+    return run
+
+
 def record(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Step], Any]:
     """Runs a decomposition of `op` on fake tensors, and returns its steps and its result."""
     mode = detect_fake_mode(pytree.tree_leaves((args, kwargs))) or FakeTensorMode()
     fixed = len(mode.shape_env.replacements) if mode.shape_env else 0
     reason = ""
-    for function in _candidates(op):
+    # The second also catches writes to tensors that C++ code makes, but expands composite ops.
+    functionalizers = torch.func.functionalize, _functionalized
+    for functionalize, function in itertools.product(functionalizers, _candidates(op)):
         recorder = _Recorder()
         try:
             with torch.no_grad(), mode, enable_python_dispatcher(), recorder:
-                result = torch.func.functionalize(function)(*args, **kwargs)
+                result = functionalize(function)(*args, **kwargs)
         except Exception as error:
             reason = f"PyTorch's decomposition of it fails here ({type(error).__name__})"
             continue

@@ -13,7 +13,8 @@ import torch
 import tvm
 from torch.utils import _pytree as pytree
 
-from tvmcast.compiler.lowering import decomposition, origins, scalars
+from tvmcast.compiler.lowering import complex_numbers, decomposition, origins, scalars
+from tvmcast.compiler.lowering.complex_numbers import Complex
 from tvmcast.compiler.lowering.table import LOWERINGS, Call, Lowering, dtype_name, exactly
 from tvmcast.compiler.sizes import Unsupported, size_of
 from tvmcast.passes import ops, relax_io
@@ -43,8 +44,8 @@ class _Missing(Exception):
 
 
 @functools.cache
-def _keywords(function: Lowering) -> frozenset[str]:
-    parameters = inspect.signature(function).parameters.values()
+def _keywords(function: Lowering | None) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values() if function else ()
     return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
 
 
@@ -98,9 +99,12 @@ class _Lowerer:
         shape = tuple(map(size_of, traced.shape))
         return Node(kind, (), shape, dtype_name(traced.dtype), {"name": name})
 
-    def weight(self, name: str, tensor: torch.Tensor) -> Node:
+    def weight(self, name: str, tensor: torch.Tensor) -> Any:
         if tensor.is_meta or tensor.layout is not torch.strided:
             raise Unsupported(f"the weight {name} is not a dense tensor with values")
+        if tensor.is_complex():
+            pairs = torch.view_as_real(tensor.detach().resolve_conj())
+            return complex_numbers.from_pairs(self.weight(name, pairs))
         node = self.parameter("weight", name, tensor)
         self.weights[node] = tensor
         return node
@@ -127,15 +131,17 @@ class _Lowerer:
             return None
         results = _tensors(out)
         shapes = [tuple(map(size_of, result.shape)) for result in results]
-        dtypes = [dtype_name(result.dtype) for result in results]
+        dtypes = [dtype_name(result.dtype.to_real()) for result in results]
         args, keywords = _bind(op, *lowered)
         call = Call(op, shapes, dtypes, origin, self, traced[0])
+        wanted = {key: keywords[key] for key in _keywords(LOWERINGS.get(op)) if key in keywords}
         with coming_from(origin):
+            if any(tensor.is_complex() for tensor in _tensors((traced, out))):
+                return self._complex(call, args, wanted, out) if results else None
             values: Any = NotImplemented
             if shapes and all(0 in shape for shape in shapes):
                 values = [None] * len(shapes)
             elif op in LOWERINGS:
-                wanted = {key: keywords[key] for key in _keywords(LOWERINGS[op]) if key in keywords}
                 values = LOWERINGS[op](call, *args, **wanted)
             if values is NotImplemented:
                 is_transparent = marks and origins.is_transparent(op)
@@ -155,6 +161,13 @@ class _Lowerer:
                 finished.append(node)
         remaining = iter(finished)
         return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), out)
+
+    def _complex(self, call: Call, args: list[Any], keywords: dict[str, Any], out: Any) -> Any:
+        is_complex = isinstance(out, torch.Tensor) and out.is_complex()
+        value = complex_numbers.lower(call, args, keywords, is_complex)
+        parts = [value.real, value.imag] if is_complex else [value]
+        fitted = [ops.cast(self._fit(part, call.shape, call.dtype), call.dtype) for part in parts]
+        return Complex(*fitted) if is_complex else fitted[0]
 
     def _fit(self, value: Any, shape: Any, dtype: str) -> Node:
         if 0 in shape or value is None:
@@ -191,12 +204,8 @@ class _Lowerer:
                     nodes = self.call(inner, inner_traced, operands, result, place, marks)
                 except Unsupported as error:
                     raise Unsupported(str(error) or f"it needs {inner}") from None
-                known.update(
-                    zip(
-                        map(id, _tensors(result)),
-                        (n for n in pytree.tree_leaves(nodes) if isinstance(n, Node)),
-                    )
-                )
+                made = (n for n in pytree.tree_leaves(nodes) if isinstance(n, Node | Complex))
+                known.update(zip(map(id, _tensors(result)), made))
         finally:
             self._depth -= 1
         return [lookup(tensor) for tensor in _tensors(out)]
@@ -268,7 +277,10 @@ def lower(
         raise UnsupportedOpError(_report(failures))
 
     def result(output: Any) -> Node:
-        return scalars.as_node(operand(output) if isinstance(output, torch.fx.Node) else output)
+        value = operand(output) if isinstance(output, torch.fx.Node) else output
+        if isinstance(value, Complex):
+            raise UnsupportedOpError("the model returns complex numbers; use torch.view_as_real")
+        return scalars.as_node(value)
 
     results = [*map(result, outputs), *lowerer.kept]
     seeds = [lowerer.seed_input] if lowerer.seed_input else []

@@ -1,7 +1,6 @@
 """Reads each op's name, module and source line from what tracing recorded."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,10 +8,9 @@ import torch
 from tvmcast.compiler.capture import ROOT
 from tvmcast.compiler.lowering.decomposition import is_composite
 from tvmcast.runtime.autocast_lists import CPU_RULES
-from tvmcast.runtime.origin import Origin
+from tvmcast.runtime.origin import Origin, is_users_file
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_NOT_THE_MODEL = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
 # The names that users and autocast know these ops by.
 _ALIASES = {
     "_log_softmax": "log_softmax",
@@ -51,7 +49,7 @@ def origin_of(node: torch.fx.Node) -> Origin:
     modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     module = modules[-1].removeprefix(ROOT).removeprefix(".") if modules else ""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_MODEL)] or frames
+    own = [frame for frame in frames if is_users_file(frame[0])]
     file, line = own[-1] if own else ("", 0)
     return Origin(name + "_" * _was_in_place(node, name), module, file, int(line), node.name)
 

@@ -9,7 +9,7 @@ from tvmcast.passes import ops
 from tvmcast.passes.graph import Node
 from tvmcast.passes.ops import Operand, apply, div, mul, sub
 from tvmcast.runtime.dtypes import FLOATS, widened
-from tvmcast.runtime.symbolic import Size, product
+from tvmcast.runtime.symbolic import Size, at_least, product
 
 Dims = int | Sequence[int] | None
 
@@ -34,8 +34,18 @@ def _rounded_operand(call: Call, x: Node) -> Node:
     return x if call.dtype == widened(x.dtype) else ops.cast(x, call.dtype)
 
 
+def _require_elements(call: Call, x: Node, axes: Sequence[int]) -> None:
+    """Nothing has no extreme. For a fixed size, tracing has refused that already."""
+    if not at_least(_count(x, axes), 1):
+        some = apply("lt", 0, ops.full((), _count(x, axes), "int64"))
+        message = f"expected the reduced dimensions to have elements in {call.origin}"
+        call.effects.keep(ops.check(some, some, "IndexError", message))
+
+
 def _folding(combine: str) -> Callable[..., Node]:
     def lower(call: Call, x: Node, dims: Dims = None, *_: Any) -> Node:
+        if combine in ("maximum", "minimum"):
+            _require_elements(call, x, axes_of(x, dims))
         return ops.reduce(combine, _rounded_operand(call, x), axes_of(x, dims))
 
     return lower
@@ -94,6 +104,7 @@ def extreme_and_position(combine: str, x: Node, axis: int) -> tuple[Node, Node]:
 def _extreme(call: Call, x: Node, dim: int | None, _: bool) -> tuple[Node, Node]:
     x = ops.reshape(x, [x.numel]) if dim is None or not x.rank else x
     combine = "maximum" if "max" in call.op.name() else "minimum"
+    _require_elements(call, x, [dim or 0])
     return extreme_and_position(combine, x, (dim or 0) % x.rank)
 
 

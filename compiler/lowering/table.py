@@ -60,7 +60,9 @@ def lowers(*names: str) -> Callable[[F], F]:
             namespace, _, name = name.rpartition("::")
             packet_name, _, overload = name.partition(".")
             packet = getattr(getattr(torch.ops, namespace or "aten"), packet_name)
-            for op in (getattr(packet, each) for each in ([overload] if overload else packet.overloads())):
+            for op in (
+                getattr(packet, each) for each in ([overload] if overload else packet.overloads())
+            ):
                 if not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name()):
                     LOWERINGS[op] = function
         return function

@@ -274,7 +274,9 @@ class Code:
             return Buffer(self, self._local("local", dtype, size), dtype)
         # TVM aligns an array of scalars to 16 bytes, where wide vectors straddle cache lines.
         lines = self._local("lines", "int64x8", -(-size * ITEMSIZE[dtype] // 64))
-        return self._view(self.name("local"), tirx.address_of(tirx.BufferLoad(lines, _FIRST)), dtype)
+        return self._view(
+            self.name("local"), tirx.address_of(tirx.BufferLoad(lines, _FIRST)), dtype
+        )
 
     def memory(self, name: str, address: Value, dtype: str) -> Buffer:
         """The memory at `address`, which need only be aligned to one element."""

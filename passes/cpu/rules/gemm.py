@@ -102,7 +102,9 @@ class _Task:
     def _stored(self, slab: _Slab) -> Reader:
         memory, lanes = self.kernel.buffers[self.panels], self.kernel.lanes
         dtype = self.panels.dtype
-        return lambda offset: elementwise.from_storage(memory.load(slab.base + offset, lanes), dtype)
+        return lambda offset: elementwise.from_storage(
+            memory.load(slab.base + offset, lanes), dtype
+        )
 
     def _widening(self, slab: _Slab, widened: Buffer) -> Reader:
         def read(offset: Value) -> Value:

@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint bench sweep clean
+
+demo: .venv/dev
+	$(BIN)/python examples/sentence_similarity.py
+
+test: .venv/dev
+	$(BIN)/pytest --numprocesses 2
+
+# mypy cannot follow an editable install of this layout, so it reads a built copy.
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	rm -rf build/lib build/typed
+	$(INSTALL) --no-deps --target build/typed .
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml \
+		--cache-dir ../../.mypy_cache --package tvmcast
+
+bench: .venv/bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+sweep: .venv/dev
+	TVMCAST_SWEEP=float32,int64,bool,float16,bfloat16 $(BIN)/pytest --numprocesses 2 --timeout 3600 \
+		tests/test_op_database.py tests/test_random_graphs.py
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/dev .venv/bench: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
+	touch $@

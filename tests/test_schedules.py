@@ -1,0 +1,73 @@
+"""Every schedule rule, at sizes that do not divide its tiles, for each vector width."""
+
+import re
+
+import pytest
+import torch
+from checks import check
+from torch import nn, randn
+from torch.nn import functional as F
+
+import tvmcast
+from tvmcast.compiler import targets
+
+
+def attention(**options):
+    return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **options)
+
+
+CASES = {
+    "linear": (lambda: nn.Sequential(nn.Linear(67, 131), nn.GELU()), (3, 13, 67)),
+    "deep linear": (lambda: nn.Linear(5003, 70), (301, 5003)),
+    "matrix-vector": (lambda: nn.Linear(259, 1001), (1, 259)),
+    "one column": (lambda: nn.Linear(259, 1), (33, 259)),
+    "batched matmul": (lambda: torch.matmul, (2, 1, 19, 33), (3, 33, 21)),
+    "transposed matmul": (lambda: lambda a, b: a.t() @ b.t(), (45, 70), (37, 45)),
+    "conv1d": (lambda: nn.Conv1d(5, 19, 5, stride=3, dilation=2, padding=4), (2, 5, 77)),
+    "conv2d": (lambda: nn.Conv2d(7, 35, (3, 2), stride=(2, 1), padding=1), (2, 7, 15, 13)),
+    "conv3d": (lambda: nn.Conv3d(3, 5, 3, padding="same"), (1, 3, 5, 6, 7)),
+    "grouped": (lambda: nn.Conv2d(12, 18, 3, groups=3, dilation=2), (1, 12, 11, 11)),
+    "depthwise": (lambda: nn.Conv2d(21, 21, 5, 2, 2, groups=21), (2, 21, 19, 23)),
+    "transposed": (lambda: nn.ConvTranspose2d(6, 10, 3, 2, 1, 1, groups=2), (1, 6, 7, 5)),
+    "max pool": (lambda: nn.MaxPool2d(3, 2, 1, ceil_mode=True), (2, 19, 14, 17)),
+    "average pool": (lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False), (2, 19, 14, 17)),
+    "softmax": (lambda: lambda x: (x.softmax(-1), x.log_softmax(1)), (3, 21, 77)),
+    "norms": (lambda: nn.Sequential(nn.GroupNorm(3, 9), nn.LayerNorm(37)), (2, 9, 37)),
+    "reductions": (lambda: lambda x: (x.sum(), x.amax((0, 2)), x.var(1)), (7, 130, 35)),
+    "attention": (attention, (2, 3, 37, 20), (2, 3, 301, 20), (2, 3, 301, 9)),
+    "causal attention": (lambda: attention(is_causal=True), *[(1, 2, 150, 16)] * 3),
+    "shared heads": (lambda: attention(enable_gqa=True), (1, 4, 9, 8), *[(1, 2, 9, 8)] * 2),
+    "lstm": (lambda: nn.LSTM(5, 19, 2, bidirectional=True), (6, 11, 5)),
+    "gru": (lambda: nn.GRU(5, 19), (6, 3, 5)),
+    "generic": (lambda: lambda x: x.permute(2, 0, 1).flip(1).cumsum(2).topk(3), (5, 17, 33)),
+}
+
+
+def build(case):
+    make, *shapes = CASES[case]
+    return make(), *map(randn, shapes)
+
+
+@pytest.mark.parametrize("target", ["llvm", "llvm:x86-64-v3", "llvm:x86-64-v2"])
+@pytest.mark.parametrize("case", CASES)
+def test_matches_eager(case, target):
+    if obstacle := targets.resolve(target).obstacle:
+        pytest.skip(obstacle)
+    check(*build(case), target=target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("case", ["deep linear", "matrix-vector", "conv2d", "depthwise", "gru"])
+def test_16_bit_weights_are_widened_exactly(case, dtype):
+    model, x = build(case)
+    check(model.to(dtype).float(), x, precision=dtype)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [("llvm:aarch64", r"fmla\s+v\d+\.4s"), ("llvm:x86-64-v4", "zmm"), ("llvm:x86-64-v3", "ymm")],
+)
+def test_tiles_use_the_targets_vectors(target, instruction):
+    model, x = build("linear")
+    assembly = tvmcast.compile(model.eval(), (x,), target=target).source("asm")
+    assert len(re.findall(instruction, assembly)) > 20
