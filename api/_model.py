@@ -101,7 +101,7 @@ class CompiledModel:
         return results
 
     def source(self, stage: str) -> str:
-        """The text of a stage: "aten", "relax", "autocast", "optimized", "fused", "tir" or "asm"."""
+        """A stage as text: "aten", "relax", "autocast", "optimized", "fused", "tir" or "asm"."""
         kernels = self._build.kernels.values()
         stages: dict[str, Callable[[], str]] = {
             "aten": lambda: self._aten,

@@ -58,7 +58,7 @@ def _install_thread_pool() -> None:
 
 
 def _build(name: str, function: tirx.PrimFunc, target: CpuTarget) -> BuiltKernel:
-    """The rules emit final loops, vectors and intrinsics, so only the entry point is left to add."""
+    """The rules emit final loops, vectors and intrinsics, so only the entry point is missing."""
     module = tvm.IRModule({name: function.with_attr("target", target.tvm_target)})
     module = tirx.transform.MakePackedAPI()(module)
     library = tvm.get_global_func("target.build.llvm")(module, target.tvm_target)

@@ -1,4 +1,4 @@
-"""The generic schedule: parallel over rows, and vectorised along the axes where that is cheapest."""
+"""The generic schedule: parallel over rows, and vectorised along the cheapest axes."""
 
 from collections.abc import Callable, Iterator
 

@@ -1,4 +1,4 @@
-"""LSTM, GRU and plain RNN layers: one kernel for all steps, with each step shared by the threads."""
+"""LSTM, GRU and plain RNN layers: one kernel for all steps, each shared by the threads."""
 
 from tvmcast.passes import ops
 from tvmcast.passes.cpu.code import Value
