@@ -88,7 +88,7 @@ class CompiledModel:
         if self._takes_seed:
             inputs.append(torch.randint(2**62, (), device="cpu"))
         results = [
-            allocate([evaluate(size, known) for size in shape] if known else shape, dtype)
+            allocate([evaluate(size, known) for size in shape], dtype)
             for shape, dtype in self._outputs
         ]
         run(known, [tensor.data_ptr() for tensor in (*inputs, *results)])

@@ -104,7 +104,8 @@ def constraints(program: torch.export.ExportedProgram, inputs: Sequence[TensorSp
         deferred = [
             check for group in shape_env.deferred_runtime_asserts.values() for check in group
         ]
-        assumed = [shape_env.replace(guard.expr) for guard in (*shape_env.guards, *deferred)]
+        guards = [guard.expr for guard in shape_env.guards] + [check.expr for check in deferred]
+        assumed = list(map(shape_env.replace, guards))
     kept = [
         condition
         for condition in dict.fromkeys(assumed)

@@ -13,7 +13,7 @@ from tvmcast.passes.cpu.machine import Machine
 from tvmcast.runtime.errors import TargetError
 
 _X86 = "x86_64-linux-gnu"
-_PORTABLE = {
+_PORTABLE: dict[str, dict[str, object]] = {
     "llvm:x86-64-v2": {"mtriple": _X86, "mcpu": "x86-64-v2"},
     "llvm:x86-64-v3": {"mtriple": _X86, "mcpu": "x86-64-v3"},
     "llvm:x86-64-v4": {"mtriple": _X86, "mcpu": "x86-64-v4"},
@@ -80,7 +80,7 @@ def _describe(name: str, options: dict[str, object], caches: dict[str, int]) -> 
 def _named(name: str) -> CpuTarget:
     if name == "llvm":
         return _describe(name, _host_options(), _host_caches())
-    return _describe(name, dict(_PORTABLE[name]), {})
+    return _describe(name, _PORTABLE[name], {})
 
 
 def resolve(target: str | Target) -> CpuTarget:

@@ -149,7 +149,7 @@ def _extract(root: Node, stored: set[Node]) -> tuple[str, Graph, list[Node], Nod
     operands: list[Node] = []
     local: dict[Node, Node] = {}
     numbers: dict[Node, int] = {}
-    structure = []
+    structure: list[tuple[Hashable, list[int]]] = []
     for node in topological([root], stop=Boundary()):
         if node is not root and (node in stored or node.op in PARAMETERS):
             local[node] = Node("input", (), node.shape, node.dtype, {"name": f"x{len(operands)}"})

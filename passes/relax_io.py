@@ -66,7 +66,7 @@ class _Writer:
     def function(self, graph: Graph) -> relax.Function:
         params = [relax.Var(node.attrs["name"], self._type(node)) for node in graph.params]
         values = dict(zip(graph.params, params))
-        bindings = []
+        bindings: list[relax.VarBinding] = []
         for node in graph.nodes():
             if node.op in PARAMETERS:
                 continue

@@ -187,7 +187,7 @@ def substitute(size: Size, value_of: Callable[[Symbol], Size]) -> Size:
 
 
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
-    value = substitute(size, lambda symbol: sizes[symbol.key])
+    value = size if isinstance(size, int) else substitute(size, lambda symbol: sizes[symbol.key])
     assert isinstance(value, int)
     return value
 

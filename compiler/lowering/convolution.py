@@ -74,13 +74,13 @@ def _convolution(
 @lowers("conv1d.default conv2d.default conv3d.default")
 def _conv(call: Call, *args: Any) -> Node:
     *leading, groups = args
-    return _convolution(call, *leading, False, None, groups)  # type: ignore[call-arg]
+    return _convolution(call, *[*leading, False, None, groups])
 
 
 @lowers("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _conv_transpose(call: Call, *args: Any) -> Node:
     *leading, _, groups, dilation = args
-    return _convolution(call, *leading, dilation, True, None, groups)  # type: ignore[call-arg]
+    return _convolution(call, *[*leading, dilation, True, None, groups])
 
 
 def _window(

@@ -56,7 +56,8 @@ def _functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
         def checked(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
             operands = (x for x in pytree.tree_leaves((args, kwargs)) if hasattr(x, "elem"))
-            if any(torch._functionalize_has_data_mutation(x.elem) for x in operands):
+            was_written = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
+            if any(was_written(x.elem) for x in operands):
                 raise Unsupported("it writes to an operand")
             return result
 

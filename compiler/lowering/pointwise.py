@@ -67,7 +67,7 @@ def _elu(x: Node, alpha: Node, scale: Node, input_scale: Node) -> Node:
 
 for _name in ops.FLOAT_FUNCTIONS - {"cbrt", "gelu", "log1p"}:
     _arithmetic(_name, (_rounding if _name in ("ceil", "floor", "trunc") else _direct)(_name))
-for _names, _formula in {
+_FORMULAS: dict[str, Callable[..., Node]] = {
     "abs prims::abs": _direct("abs"),
     "neg prims::neg": _direct("neg"),
     "mul prims::mul": mul,
@@ -97,7 +97,8 @@ for _names, _formula in {
     "elu": _elu,
     "softplus": _softplus,
     "lerp": _lerp,
-}.items():
+}
+for _names, _formula in _FORMULAS.items():
     _arithmetic(_names, _formula)
 
 

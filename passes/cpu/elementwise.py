@@ -4,6 +4,7 @@ In registers a 16-bit float is a float32 that has been rounded, and a bool is on
 """
 
 import math
+import operator
 from collections.abc import Callable
 
 from tvm import tirx
@@ -81,8 +82,8 @@ def _unsigned(x: Value) -> Value:
     return x.convert("u" + x.dtype.removeprefix("u"))
 
 
-def _wrapping(operator: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    return lambda left, right: left.wrapping(operator, right)
+def _wrapping(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda left, right: left.wrapping(function, right)
 
 
 def _negate(x: Value) -> Value:
@@ -148,7 +149,7 @@ _OPS: dict[str, Callable[..., Value]] = {
     "lt": Value.__lt__,
     "le": Value.__le__,
     "and": Value.__and__,
-    "or": Value.__or__,
+    "or": operator.or_,
     "xor": Value.__xor__,
     "not": Value.__invert__,
     "shl": lambda x, count: _shift(x, count, left=True),
