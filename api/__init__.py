@@ -3,29 +3,44 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tvmcast.runtime.errors import TvmcastError, UnsupportedOpError
+from tvmcast.runtime.errors import (
+    FallbackWarning,
+    RecompileWarning,
+    TvmcastError,
+    UnsupportedOpError,
+)
+from tvmcast.runtime.metrics import metrics, set_strict
 from tvmcast.runtime.policy import Policy
 
 if TYPE_CHECKING:
     from tvmcast._compile import compile
+    from tvmcast._device import device, sync
     from tvmcast._model import CompiledModel
     from tvmcast.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [
     "CompiledModel",
+    "FallbackWarning",
     "Policy",
+    "RecompileWarning",
     "TvmcastError",
     "UnsupportedOpError",
     "compile",
+    "device",
     "get_num_threads",
+    "metrics",
     "set_num_threads",
+    "set_strict",
+    "sync",
 ]
 
 # These load PyTorch and TVM, which takes seconds, so they wait until they are asked for.
 _LAZY = {
     "compile": "tvmcast._compile",
     "CompiledModel": "tvmcast._model",
+    "device": "tvmcast._device",
+    "sync": "tvmcast._device",
     "get_num_threads": "tvmcast.runtime.threads",
     "set_num_threads": "tvmcast.runtime.threads",
 }

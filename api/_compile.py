@@ -8,16 +8,16 @@ import torch
 import tvm
 
 from tvmcast._model import CompiledModel
+from tvmcast._program import Program
 from tvmcast._progress import ProgressBar
-from tvmcast.compiler import pipeline, targets
+from tvmcast.compiler import targets
 from tvmcast.compiler.capture import capture
 from tvmcast.compiler.lowering.driver import lower
-from tvmcast.passes.autocast import Precision
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.policy import Policy, precision_name
 
 
-def _policy(precision: Any) -> Policy | None:
+def policy_for(precision: Any) -> Policy | None:
     if isinstance(precision, Policy):
         return precision
     dtype = precision_name(precision)
@@ -64,7 +64,7 @@ def compile(
         precision: "float32", "float16", "bfloat16", the torch dtype, or a `Policy`.
         dynamic_shapes: The sizes that may vary between calls, as `torch.export` takes them.
     """
-    cpu, settings = targets.resolve(target), Precision(_policy(precision))
+    cpu, policy = targets.resolve(target), policy_for(precision)
     _check_arguments(model, args, kwargs)
     with ProgressBar() as progress:
         progress.start("tracing")
@@ -75,12 +75,6 @@ def compile(
         outputs = [*captured.outputs, *captured.mutations.values()]
         lowered = lower(captured.program.graph, [*captured.inputs, *state], fixed, outputs)
         weights = [w.detach().cpu().resolve_neg().contiguous() for w in lowered.weights]
-        while True:
-            build, main = pipeline.build(lowered.module, settings, cpu, progress), None
-            if cpu.obstacle is not None:
-                break
-            progress.start("preparing weights")
-            main, ranges = build.executable.bind([weight.data_ptr() for weight in weights])
-            if not settings.learn(ranges):
-                break
-    return CompiledModel(captured, state, lowered.takes_seed, build, main, settings, cpu)
+        program = Program(lowered.graph, policy, cpu, progress)
+        constants = program.prepare([weight.data_ptr() for weight in weights], progress)
+    return CompiledModel(captured, state, lowered.takes_seed, program, constants)

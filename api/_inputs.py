@@ -10,7 +10,7 @@ import torch
 
 from tvmcast.compiler.sizes import Constraints
 from tvmcast.runtime.errors import AllocationError, ArgumentError
-from tvmcast.runtime.executable import TensorSpec
+from tvmcast.runtime.plan import TensorSpec
 from tvmcast.runtime.symbolic import Size, evaluate, symbols, terms
 
 Shapes = tuple[Sequence[int], ...]
@@ -23,8 +23,14 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return allocate(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
+) -> torch.Tensor:
+    """Row-major memory of `shape`, whose axes are the tensor's in `order`."""
     try:
+        if order is not None:
+            sizes = [shape[order.index(axis)] for axis in range(len(order))]
+            return torch.empty_permuted(sizes, order, dtype=dtype, device="cpu")
         return torch.empty(shape, dtype=dtype, device="cpu")
     except RuntimeError as error:
         size = math.prod(shape) * dtype.itemsize
@@ -46,7 +52,7 @@ def require_separate(tensors: Sequence[torch.Tensor], names: Sequence[str], writ
             )
 
 
-def _solve(size: Size, extent: int, known: dict[str, int]) -> None:
+def solve(size: Size, extent: int, known: dict[str, int]) -> None:
     """Finds the symbol of a size that has the form `a * symbol + b`."""
     match [term for term in terms(size) if term[0]]:
         case [((symbol,), scale)] if symbol in symbols(size):
@@ -85,7 +91,7 @@ class InputChecker:
         sizes: dict[str, int] = {}
         for spec, shape in zip(self._specs, shapes):
             for size, extent in zip(spec.shape, shape) if len(shape) == len(spec.shape) else ():
-                _solve(size, extent, sizes)
+                solve(size, extent, sizes)
         for spec, shape in zip(self._specs, shapes):
             ranks_agree = len(shape) == len(spec.shape)
             if not ranks_agree or tuple(shape) != tuple(evaluate(s, sizes) for s in spec.shape):

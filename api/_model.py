@@ -10,17 +10,16 @@ import numpy as np
 import torch
 
 from tvmcast._inputs import InputChecker, allocate, dense, require_separate
+from tvmcast._program import Program
 from tvmcast._reports import Explanation, KernelTime, Profile
-from tvmcast.compiler import sizes, structure
+from tvmcast.compiler import codegen, sizes, structure
 from tvmcast.compiler.capture import Captured, as_tensor
-from tvmcast.compiler.pipeline import Build
-from tvmcast.compiler.targets import CpuTarget
-from tvmcast.passes.autocast import Precision
-from tvmcast.runtime.errors import ArgumentError, TargetError
-from tvmcast.runtime.executable import Function
+from tvmcast.runtime.errors import ArgumentError
+from tvmcast.runtime.executable import Constants, Function
 from tvmcast.runtime.symbolic import evaluate
 
 _PROFILED_RUNS = 9
+_RELAX_STAGES = ("relax", "autocast", "optimized", "fused")
 Runner = Callable[[Mapping[str, int], Sequence[int]], object]
 
 
@@ -36,17 +35,15 @@ class CompiledModel:
         captured: Captured,
         state: list[torch.fx.Node],
         takes_seed: bool,
-        build: Build,
-        main: Function | None,
-        precision: Precision,
-        target: CpuTarget,
+        program: Program,
+        constants: Constants,
     ) -> None:
-        self._build, self._main, self._precision, self._target = build, main, precision, target
+        self._program, self._main = program, program.executable.bind(constants)
         self._aten = captured.program.graph_module.print_readable(print_output=False)
         self._arguments, self._output_template = captured.arguments, captured.output_template
         self._names = list(captured.arguments.examples)
         self._takes_seed = takes_seed
-        plan = build.executable.main
+        plan = self._main.plan
         self._outputs = [(spec.shape, getattr(torch, spec.dtype)) for spec in plan.outputs]
         self._state = [captured.weights[node].detach().clone() for node in state]
         self._state_locks: dict[int, threading.Lock] = {}
@@ -74,8 +71,7 @@ class CompiledModel:
         return structure.put_together(self._output_template, iter(results))
 
     def _runnable(self) -> Function:
-        if self._main is None:
-            raise TargetError(f"cannot run code for {self._target.name}: {self._target.obstacle}")
+        self._program.target.require_runnable()
         return self._main
 
     def _run(self, given: list[Any], run: Runner, writes: bool) -> list[torch.Tensor]:
@@ -102,12 +98,15 @@ class CompiledModel:
 
     def source(self, stage: str) -> str:
         """A stage as text: "aten", "relax", "autocast", "optimized", "fused", "tir" or "asm"."""
-        kernels = self._build.kernels.values()
+        forms, target = self._program.stages, self._program.target
         stages: dict[str, Callable[[], str]] = {
             "aten": lambda: self._aten,
-            **{name: module.script for name, module in self._build.stages.items()},
-            "tir": lambda: "\n\n".join(kernel.function.script() for kernel in kernels),
-            "asm": lambda: "\n".join(kernel.module.inspect_source("asm") for kernel in kernels),
+            **dict.fromkeys(_RELAX_STAGES, lambda: getattr(forms, stage).script()),
+            "tir": lambda: "\n\n".join(function.script() for function in forms.tir()),
+            "asm": lambda: "\n".join(
+                codegen.llvm_module(function, target).inspect_source("asm")
+                for function in forms.tir()
+            ),
         }
         if stage not in stages:
             raise ArgumentError(f"unknown stage {stage!r}; the valid ones are {', '.join(stages)}")
@@ -115,7 +114,7 @@ class CompiledModel:
 
     def explain(self) -> Explanation:
         """Each op's precision and the reason for it, the kernels, and the memory they use."""
-        return Explanation.of(self._build, self._precision, self._target.name)
+        return Explanation.of(self._main.plan, self._program.precision, self._program.target.name)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """The median time of each kernel on these arguments, which are left as they are."""
@@ -123,14 +122,14 @@ class CompiledModel:
         runs: list[list[float]] = []
         for _ in range(_PROFILED_RUNS):
             self._run(given, lambda *call: runs.append(main.time_kernels(*call)), writes=False)
-        calls = zip(main.plan.calls, self._build.origins, zip(*runs))
+        calls = zip(main.plan.calls, main.plan.origins, zip(*runs))
         return Profile(
             tuple(KernelTime(name, at, statistics.median(times)) for (name, _), at, times in calls)
         )
 
     def __repr__(self) -> str:
-        policy = self._precision.policy
+        policy = self._program.precision.policy
         return (
             f"<tvmcast.CompiledModel({', '.join(self._arguments.templates)}) for "
-            f"{self._target.name} in {policy.dtype if policy else 'float32'}>"
+            f"{self._program.target.name} in {policy.dtype if policy else 'float32'}>"
         )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from tvmcast.compiler.pipeline import Build
 from tvmcast.passes.autocast import Decision, Precision
 from tvmcast.runtime.origin import Origin
+from tvmcast.runtime.plan import Plan
 from tvmcast.runtime.symbolic import Size, evaluate
 
 
@@ -38,9 +38,8 @@ class Explanation:
     scratch_bytes: Size
 
     @classmethod
-    def of(cls, build: Build, precision: Precision, target: str) -> Self:
-        plan = build.executable.main
-        kernels = tuple((name, origin) for (name, _), origin in zip(plan.calls, build.origins))
+    def of(cls, plan: Plan, precision: Precision, target: str) -> Self:
+        kernels = tuple((name, origin) for (name, _), origin in zip(plan.calls, plan.origins))
         weights = sum(evaluate(spec.nbytes, {}) for spec in plan.constants)
         return cls(target, tuple(precision.decisions), kernels, weights, sum(plan.slots))
 

@@ -43,7 +43,7 @@ def relative_error(actual: Any, expected: Any) -> float:
         (torch.as_tensor(ours).double() - theirs.double()).norm() / theirs.double().norm()
         for ours, theirs in pairs
     ]
-    return float(torch.stack(errors).max())
+    return torch.stack(errors).max().item()
 
 
 def pretrained(kind: Any, name: str) -> nn.Module:

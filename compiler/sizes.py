@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch._guards import detect_fake_mode
 
-from tvmcast.runtime.executable import TensorSpec
+from tvmcast.runtime.plan import TensorSpec
 from tvmcast.runtime.symbolic import Size, Symbol, maximum, minimum, symbols
 
 _FOLDS: dict[str, Callable[[Size, Size], Size]] = {

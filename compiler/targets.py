@@ -3,7 +3,7 @@
 import functools
 import json
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tvm
@@ -27,8 +27,23 @@ class CpuTarget:
     name: str
     tvm_target: Target
     machine: Machine
+    architecture: str
+    features: frozenset[str]
     obstacle: str | None
     """Why this machine cannot run the target's code, if it cannot."""
+
+    @functools.cached_property
+    def key(self) -> str:
+        """All that the generated code depends on."""
+        return f"{self.tvm_target} {self.machine}"
+
+    def on_host(self) -> "CpuTarget":
+        """A target that runs here, with this one's tiles and layouts."""
+        return self if self.obstacle is None else replace(_named("llvm"), machine=self.machine)
+
+    def require_runnable(self) -> None:
+        if self.obstacle is not None:
+            raise TargetError(f"cannot run code for {self.name}: {self.obstacle}")
 
 
 @functools.cache
@@ -73,7 +88,8 @@ def _describe(name: str, options: dict[str, object], caches: dict[str, int]) -> 
         obstacle = f"it is for {architecture}, and this machine is {platform.machine()}"
     elif lacking and name != "llvm":
         obstacle = f"this CPU lacks {', '.join(lacking)}"
-    return CpuTarget(name, target.with_host(target), Machine(*vectors, **caches), obstacle)
+    machine, hosted = Machine(*vectors, **caches), target.with_host(target)
+    return CpuTarget(name, hosted, machine, architecture, frozenset(features), obstacle)
 
 
 @functools.cache

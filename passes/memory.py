@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tvmcast.passes.graph import Graph, Node
-from tvmcast.runtime.executable import Plan, TensorSpec
+from tvmcast.runtime.plan import Plan, TensorSpec
 from tvmcast.runtime.symbolic import Size, estimate, maximum
 
 
@@ -59,5 +59,6 @@ def plan_memory(graph: Graph, kernel_symbols: Mapping[str, list[str]], parallel:
         constants=tuple(_spec(node, "") for node in constants),
         slots=tuple(slots),
         calls=tuple(planned),
+        origins=tuple(node.origin for node in calls),
         parallel=not parallel.isdisjoint(names),
     )

@@ -185,6 +185,11 @@ def window(x: Node, axis: int, count: Size, size: Size, stride: Size, dilation: 
     return make("window", [x], shape, axis=axis, stride=stride, dilation=dilation)
 
 
+def reach(windows: Sequence[tuple[Size, Size, Size, Size]]) -> list[Size]:
+    """The extent that each (count, size, stride, dilation) covers."""
+    return [(count - 1) * step + (size - 1) * gap + 1 for count, size, step, gap in windows]
+
+
 def pad(x: Node, before: Sequence[Size], shape: Sequence[Size], value: Scalar = 0) -> Node:
     """A tensor of `shape` that has `x` at the offsets `before`, and `value` around it."""
     if x.shape == tuple(shape) and all(offset == 0 for offset in before):

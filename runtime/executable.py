@@ -2,96 +2,93 @@
 
 import ctypes
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tvm_ffi
 
 from tvmcast.runtime import threads
-from tvmcast.runtime.dtypes import ITEMSIZE
-from tvmcast.runtime.errors import CheckError, DivisionError, OutOfRangeError
-from tvmcast.runtime.memory import Arena
-from tvmcast.runtime.symbolic import Shape, Size, evaluate, product
+from tvmcast.runtime.errors import CheckError, DivisionError, KernelError, OutOfRangeError
+from tvmcast.runtime.memory import Arena, Scratch, lay_out
+from tvmcast.runtime.plan import Plan
+from tvmcast.runtime.symbolic import evaluate
 
-_KERNEL_ERRORS = {
+_KERNEL_ERRORS: dict[type, type[KernelError]] = {
     IndexError: OutOfRangeError,
     ValueError: DivisionError,
     AssertionError: CheckError,
 }
 _CPU, _NAIVE_ALLOCATOR = 1, 1
+_WORD = ctypes.sizeof(ctypes.c_int64)
 
 
-class TensorSpec(NamedTuple):
-    """A dense row-major tensor."""
-
-    name: str
-    shape: Shape
-    dtype: str
-
-    @property
-    def nbytes(self) -> Size:
-        return product(self.shape) * ITEMSIZE[self.dtype]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a function needs in order to run.
-
-    The function takes one table of 64-bit words: the values of `symbols`, then the addresses of
-    `inputs`, `outputs`, `constants` and `slots`.
-    """
-
-    symbols: tuple[str, ...]
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    constants: tuple[TensorSpec, ...]
-    slots: tuple[Size, ...]
-    """The bytes of each region that intermediate values take turns in."""
-    calls: tuple[tuple[str, tuple[int, ...]], ...]
-    """Each kernel in order, with the table positions of its arguments."""
-    parallel: bool
+class Constants(NamedTuple):
+    addresses: Sequence[int] = ()
+    owner: object = None
+    """Keeps that memory alive."""
 
 
 class _Frame:
-    """The table and the scratch memory of one call in flight."""
+    """The VM and the table of one call in flight."""
 
-    def __init__(self, plan: Plan, constants: Sequence[int], slot_sizes: list[int]) -> None:
-        self.arena = Arena(slot_sizes)
-        head = [0] * (len(plan.symbols) + len(plan.inputs) + len(plan.outputs))
-        words = [*head, *constants, *self.arena.addresses]
-        self.table = (ctypes.c_int64 * len(words))(*words)
-        self.sizes: Mapping[str, int] | None = None
+    def __init__(self, entry: tvm_ffi.Function, plan: Plan, constants: Sequence[int]) -> None:
+        self.entry, self._plan = entry, plan
+        head = len(plan.symbols) + len(plan.inputs) + len(plan.outputs)
+        self._first_slot = head + len(constants)
+        length = self._first_slot + len(plan.slots)
+        self.words = (ctypes.c_int64 * (1 + length))()
+        self.table = (ctypes.c_int64 * length).from_buffer(self.words, _WORD)
+        self.table[head : self._first_slot] = list(constants)
+        self._sizes: Mapping[str, int] | None = None
 
+    def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
+        if sizes != self._sizes:
+            slots = [evaluate(slot, sizes) for slot in self._plan.slots]
+            self.table[: len(self._plan.symbols)] = [sizes[name] for name in self._plan.symbols]
+            (self._offsets, self._total), self._sizes, self._base = lay_out(slots), sizes, 0
+        return self._total
 
-def _load_vm(library: tvm_ffi.Module) -> tvm_ffi.Module:
-    vm = library["vm_load_executable"]()
-    vm["vm_initialization"](_CPU, 0, _NAIVE_ALLOCATOR)
-    return vm
+    def place(self, base: int, addresses: Sequence[int]) -> None:
+        first = len(self._plan.symbols)
+        self.table[first : first + len(addresses)] = list(addresses)
+        if base != self._base:
+            self.table[self._first_slot :] = [base + offset for offset in self._offsets]
+            self._base = base
 
 
 class Function:
     """One function of a build, bound to its constants. Safe to call from several threads."""
 
     def __init__(
-        self, library: tvm_ffi.Module, name: str, plan: Plan, constants: Arena | None = None
+        self,
+        library: tvm_ffi.Module,
+        name: str,
+        plan: Plan,
+        constants: Constants = Constants(),  # noqa: B008 (immutable)
+        scratch: Scratch | None = None,
     ) -> None:
-        self.plan = plan
+        self.plan, self.constants = plan, constants
         self._library, self._name = library, name
-        self._constants = constants or Arena([])
-        # A VM runs one call at a time. Lists pop and append atomically, so no lock can be left
-        # held in a forked child.
-        self._idle_vms: list[tvm_ffi.Function] = []
-        self._idle_frames: list[_Frame] = []
+        self._scratch = scratch or Scratch()
+        self._idle: list[_Frame] = []
+
+    def _new_frame(self, instrument: Any = None) -> _Frame:
+        vm = self._library["vm_load_executable"]()
+        vm["vm_initialization"](_CPU, 0, _NAIVE_ALLOCATOR)
+        if instrument:
+            vm["set_instrument"](instrument)
+        return _Frame(vm[self._name], self.plan, self.constants.addresses)
 
     def __call__(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> None:
         """Runs on the inputs and outputs at `addresses`, which must match the plan."""
         try:
-            entry = self._idle_vms.pop()
+            frame = self._idle.pop()
         except IndexError:
-            entry = _load_vm(self._library)[self._name]
-        self._run(entry, sizes, addresses)
-        self._idle_vms.append(entry)
+            frame = self._new_frame()
+        self._run(frame, sizes, addresses)
+        self._idle.append(frame)
 
     def time_kernels(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> list[float]:
         """Runs once, and returns the seconds that each of the plan's calls took."""
@@ -101,38 +98,22 @@ class Function:
             stamps.append(time.perf_counter())
             return 0
 
-        vm = _load_vm(self._library)
-        vm["set_instrument"](stamp)
-        self._run(vm[self._name], sizes, addresses)
+        self._run(self._new_frame(stamp), sizes, addresses)
         return [end - start for start, end in zip(stamps[::2], stamps[1::2])]
 
-    def _frame(self, sizes: Mapping[str, int]) -> _Frame:
+    def _run(self, frame: _Frame, sizes: Mapping[str, int], addresses: Sequence[int]) -> None:
+        arena = self._scratch.take(frame.scratch_bytes(sizes))
+        frame.place(arena.addresses[0], addresses)
         try:
-            frame = self._idle_frames.pop()
-        except IndexError:
-            frame = None
-        if frame is None or frame.sizes != sizes:
-            needed = [evaluate(slot, sizes) for slot in self.plan.slots]
-            if frame is None or not frame.arena.holds(needed):
-                if frame is not None:
-                    needed = list(map(max, needed, frame.arena.sizes))
-                frame = _Frame(self.plan, self._constants.addresses, needed)
-            frame.table[: len(self.plan.symbols)] = [sizes[name] for name in self.plan.symbols]
-            frame.sizes = sizes
-        return frame
-
-    def _run(
-        self, entry: tvm_ffi.Function, sizes: Mapping[str, int], addresses: Sequence[int]
-    ) -> None:
-        frame = self._frame(sizes)
-        first = len(self.plan.symbols)
-        frame.table[first : first + len(addresses)] = list(addresses)
-        try:
-            threads.run(entry, ctypes.addressof(frame.table), self.plan.parallel)
+            threads.run(frame.entry, ctypes.addressof(frame.table), self.plan.parallel)
         except (IndexError, ValueError, AssertionError) as error:
-            raise _KERNEL_ERRORS[type(error)](str(error)) from None
+            origin = self.plan.origins[frame.words[0]]
+            raise _KERNEL_ERRORS[type(error)].of(str(error), origin) from None
         finally:
-            self._idle_frames.append(frame)
+            self._scratch.give_back(arena)
+
+
+_shared: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -143,16 +124,37 @@ class Executable:
     prepare: Plan
     main: Plan
 
-    def bind(self, weights: Sequence[int]) -> tuple[Function, list[float]]:
+    def _prepare(self, weights: Sequence[int], prepared: Sequence[int]) -> list[float]:
+        ranges = [ctypes.c_float() for _ in self.prepare.outputs[len(prepared) :]]
+        if self.prepare.calls:
+            addresses = [*weights, *prepared, *map(ctypes.addressof, ranges)]
+            Function(self.library, "prepare", self.prepare)({}, addresses)
+        return [largest.value for largest in ranges]
+
+    def _constant_bytes(self) -> list[int]:
+        return [evaluate(spec.nbytes, {}) for spec in self.main.constants]
+
+    def prepared(self, weights: Sequence[int]) -> tuple[Constants, list[float]]:
         """Runs `prepare` on the weights at these addresses, which are not needed afterwards.
 
-        Returns `main`, and the largest finite magnitude of each weight that was cast to 16 bits.
+        Also returns the largest finite magnitude of each weight that was cast to 16 bits.
         """
-        kept = len(self.main.constants)
-        prepared = Arena([evaluate(spec.nbytes, {}) for spec in self.main.constants])
-        ranges = [ctypes.c_float() for _ in self.prepare.outputs[kept:]]
-        addresses = [*weights, *prepared.addresses, *map(ctypes.addressof, ranges)]
-        if self.prepare.calls:
-            Function(self.library, "prepare", self.prepare)({}, addresses)
-        main = Function(self.library, "main", self.main, prepared)
-        return main, [largest.value for largest in ranges]
+        arena = Arena(self._constant_bytes())
+        return Constants(arena.addresses, arena), self._prepare(weights, arena.addresses)
+
+    def shared(self, weights: Sequence[int], identities: Sequence[Hashable]) -> Constants:
+        """As `prepared`, but what another build has made from the same weights is used again."""
+        values: dict[int, Hashable] = dict(enumerate(identities))
+        for kernel, (*operands, result) in self.prepare.calls:
+            values[result] = (kernel, *(values[operand] for operand in operands))
+        keys = [values[len(weights) + at] for at in range(len(self.main.constants))]
+        known = [_shared.get(key) for key in keys]
+        arenas = [arena for arena in known if arena is not None]
+        if len(arenas) < len(keys):
+            fresh = [Arena([nbytes]) for nbytes in self._constant_bytes()]
+            self._prepare(weights, [arena.addresses[0] for arena in fresh])
+            arenas = [_shared.setdefault(key, arena) for key, arena in zip(keys, fresh)]
+        return Constants([arena.addresses[0] for arena in arenas], arenas)
+
+    def bind(self, constants: Constants, scratch: Scratch | None = None) -> Function:
+        return Function(self.library, "main", self.main, constants, scratch)

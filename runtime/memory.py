@@ -11,15 +11,21 @@ _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 
+def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
+    """The aligned offset of each region, and their total size."""
+    offsets, total = [], 0
+    for size in sizes:
+        offsets.append(total)
+        total += -(-size // _CACHE_LINE) * _CACHE_LINE + _CACHE_LINE
+    return offsets, total
+
+
 class Arena:
     """One mapping, cut into aligned regions. It goes back to the system when it is dropped."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self.sizes = list(sizes)
-        offsets, total = [], 0
-        for size in sizes:
-            offsets.append(total)
-            total += -(-size // _CACHE_LINE) * _CACHE_LINE + _CACHE_LINE
+        offsets, total = lay_out(sizes)
+        self.nbytes = total
         alignment = _HUGE_PAGE if total >= _HUGE_PAGE else _CACHE_LINE
         try:
             # Private, so that a forked child does not write into its parent's values.
@@ -34,5 +40,19 @@ class Arena:
         start += -start % alignment
         self.addresses = [start + offset for offset in offsets]
 
-    def holds(self, sizes: Sequence[int]) -> bool:
-        return all(size <= room for size, room in zip(sizes, self.sizes))
+
+class Scratch:
+    """Memory for intermediate values, which each run borrows."""
+
+    def __init__(self) -> None:
+        # Lists pop and append atomically, so no lock can be left held in a forked child.
+        self._idle: list[Arena] = []
+
+    def take(self, nbytes: int) -> Arena:
+        with contextlib.suppress(IndexError):
+            if (arena := self._idle.pop()).nbytes >= nbytes:
+                return arena
+        return Arena([nbytes])
+
+    def give_back(self, arena: Arena) -> None:
+        self._idle.append(arena)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+from types import FrameType
 from typing import NamedTuple
 
 _LIBRARIES = ("torch", "tvmcast", "tvmcast.compiler", "tvmcast.runtime")
@@ -13,7 +14,15 @@ def is_users_file(path: str) -> bool:
     """Whether a stack frame in this file is the model's own, and not PyTorch's or ours."""
     folders = (getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES)
     inside = any(path.startswith(folder + "/") for found in folders for folder in found)
-    return not inside and path != contextlib.__file__
+    return not inside and path != contextlib.__file__ and not path.startswith("<eval_with_key>")
+
+
+def users_line() -> tuple[str, int]:
+    """The innermost line on the stack that is the user's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
 
 
 class Origin(NamedTuple):

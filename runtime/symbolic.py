@@ -333,3 +333,31 @@ def map_sizes(value: Any, function: Callable[[Expr], Any]) -> Any:
     if isinstance(value, tuple):
         return tuple(map_sizes(item, function) for item in value)
     return function(value) if isinstance(value, Expr) else value
+
+
+def to_json(size: Size) -> Any:
+    """An int, or a sum of products: a list of [coefficient, *factors].
+
+    A factor is a symbol's name, or [kind, left, right].
+    """
+
+    def factor(atom: Atom) -> Any:
+        if isinstance(atom, Binary):
+            return [atom.kind, to_json(atom.left), to_json(atom.right)]
+        return atom.key
+
+    if isinstance(size, int):
+        return size
+    return [[scale, *map(factor, atoms)] for atoms, scale in size.terms]
+
+
+def from_json(document: Any) -> Size:
+    def factor(entry: Any) -> Size:
+        if isinstance(entry, str):
+            return Symbol(entry).expr
+        kind, left, right = entry
+        return BINARY[kind](from_json(left), from_json(right))
+
+    if isinstance(document, int):
+        return document
+    return sum(int(scale) * product(map(factor, atoms)) for scale, *atoms in document)

@@ -3,6 +3,7 @@
 from tvmcast.compiler.lowering import (  # noqa: F401
     convolution,
     creation,
+    gradients,
     indexing,
     linear,
     normalization,

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvmcast.compiler.lowering.reductions import extreme_and_position, mean
-from tvmcast.compiler.lowering.table import Call, channels_first, channels_last, lowers, per_axis
+from tvmcast.compiler.lowering.table import (
+    Call,
+    channels_first,
+    channels_last,
+    lowers,
+    per_axis,
+    require_one_dtype,
+)
 from tvmcast.passes import ops
 from tvmcast.passes.graph import Node
 from tvmcast.passes.ops import add, apply, mul, sub
@@ -14,7 +21,7 @@ from tvmcast.runtime.symbolic import Shape, Size, ceildiv, product
 Sizes = Sequence[Size]
 
 
-def _spatial_rank(call: Call) -> int:
+def spatial_rank(call: Call) -> int:
     return next(int(letter) for letter in call.op.name() if letter.isdigit())
 
 
@@ -33,16 +40,41 @@ def _transposed(x: Node, weight: Node, sizes: Shape, groups: int, **window: Shap
     weight = ops.reshape(weight, (groups, channels, *weight.shape[1:]))
     weight = ops.permute(weight, [*range(3, weight.rank, 2), 1, 0, *range(4, weight.rank, 2), 2])
     weight = ops.reshape(weight, (*kernel, channels, groups * product(strides) * outputs))
-    coarse = [size + taps - 1 for size, taps in zip(x.shape[1:-1], kernel)]
-    ones, padding = (1,) * spatial, tuple(taps - 1 for taps in kernel)
+    # Only the part that is left after cropping the padding is computed.
+    skipped, cropped = zip(*map(divmod, window["padding"], strides))
+    coarse = [ceildiv(size + crop, step) for size, crop, step in zip(sizes, cropped, strides)]
+    ones, padding = (1,) * spatial, tuple(taps - 1 - skip for taps, skip in zip(kernel, skipped))
     phases = ops.conv(x, weight, coarse, groups, stride=ones, dilation=ones, padding=padding)
     phases = ops.reshape(phases, (x.shape[0], *coarse, groups, *strides, outputs))
     paired = [axis for number in range(spatial) for axis in (1 + number, spatial + 2 + number)]
     fine = [size * stride for size, stride in zip(coarse, strides)]
     full = ops.permute(phases, [0, *paired, spatial + 1, phases.rank - 1])
     full = ops.reshape(full, (x.shape[0], *fine, groups * outputs))
-    cropped = (0, *(-amount for amount in window["padding"]), 0)
-    return ops.pad(full, cropped, (x.shape[0], *sizes, groups * outputs))
+    before = (0, *(-amount for amount in cropped), 0)
+    return ops.pad(full, before, (x.shape[0], *sizes, groups * outputs))
+
+
+def window_of(spatial: int, **given: Size | Sizes) -> dict[str, Shape]:
+    return {name: per_axis(values, spatial) for name, values in given.items()}
+
+
+def plain_or_transposed(
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    shape: Shape,
+    transposed: bool,
+    groups: int,
+    window: dict[str, Shape],
+) -> Node:
+    spatial = weight.rank - 2
+    x, sizes = channels_last(x, spatial), shape[-spatial:]
+    if transposed:
+        result = _transposed(x, weight, sizes, groups, **window)
+    else:
+        weight = ops.permute(weight, [*range(2, weight.rank), 1, 0])
+        result = ops.conv(x, weight, sizes, groups, **window)
+    return channels_first(result if bias is None else add(result, bias), shape)
 
 
 @lowers("convolution _convolution")
@@ -59,35 +91,21 @@ def _convolution(
     groups: int,
     *flags: bool,
 ) -> Node:
-    spatial = weight.rank - 2
-    given = {"stride": stride, "padding": padding, "dilation": dilation}
-    window = {name: per_axis(values, spatial) for name, values in given.items()}
-    x, sizes = channels_last(x, spatial), call.shape[-spatial:]
-    if transposed:
-        result = _transposed(x, weight, sizes, groups, **window)
-    else:
-        weight = ops.permute(weight, [*range(2, weight.rank), 1, 0])
-        result = ops.conv(x, weight, sizes, groups, **window)
-    return channels_first(result if bias is None else add(result, bias), call.shape)
+    require_one_dtype(x, weight, bias)
+    window = window_of(weight.rank - 2, stride=stride, padding=padding, dilation=dilation)
+    return plain_or_transposed(x, weight, bias, call.shape, transposed, groups, window)
 
 
 @lowers("conv1d.default conv2d.default conv3d.default")
-def _conv(call: Call, *args: Any) -> Node:
-    *leading, groups = args
-    return _convolution(call, *[*leading, False, None, groups])
+def _conv(call: Call, x: Node, weight: Node, bias: Node | None, *options: Any) -> Node:
+    stride, padding, dilation, groups = options
+    return _convolution(call, x, weight, bias, stride, padding, dilation, False, None, groups)
 
 
 @lowers("conv_transpose1d conv_transpose2d conv_transpose3d")
-def _conv_transpose(call: Call, *args: Any) -> Node:
-    *leading, _, groups, dilation = args
-    return _convolution(call, *[*leading, dilation, True, None, groups])
-
-
-def _window(
-    spatial: int, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Any
-) -> dict[str, Shape]:
-    given = {"kernel": kernel, "stride": stride or kernel, "padding": padding, "dilation": dilation}
-    return {name: per_axis(values, spatial) for name, values in given.items()}
+def _conv_transpose(call: Call, x: Node, weight: Node, bias: Node | None, *options: Any) -> Node:
+    stride, padding, _, groups, dilation = options
+    return _convolution(call, x, weight, bias, stride, padding, dilation, True, None, groups)
 
 
 def _argmax_in_windows(x: Node, sizes: Shape, window: dict[str, Shape]) -> Node:
@@ -96,10 +114,9 @@ def _argmax_in_windows(x: Node, sizes: Shape, window: dict[str, Shape]) -> Node:
         len(sizes),
         list(zip(sizes, window["kernel"], window["stride"], window["dilation"])),
     )
-    reach = [(count - 1) * step + (size - 1) * gap + 1 for count, size, step, gap in steps]
 
     def windows(values: Node, fill: float) -> Node:
-        padded = (values.shape[0], *reach, values.shape[-1])
+        padded = (values.shape[0], *ops.reach(steps), values.shape[-1])
         values = ops.pad(values, (0, *window["padding"], 0), padded, fill)
         for axis, step in enumerate(steps):
             values = ops.window(values, 1 + 2 * axis, *step)
@@ -121,9 +138,11 @@ def _argmax_in_windows(x: Node, sizes: Shape, window: dict[str, Shape]) -> Node:
 def _max_pool(
     call: Call, x: Node, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, _: bool
 ) -> list[Node]:
-    spatial = _spatial_rank(call)
+    spatial = spatial_rank(call)
     x, sizes = channels_last(x, spatial), call.shape[-spatial:]
-    window = _window(spatial, kernel, stride, padding, dilation)
+    window = window_of(
+        spatial, kernel=kernel, stride=stride or kernel, padding=padding, dilation=dilation
+    )
     results = [ops.pool("maximum", x, sizes, **window)]
     if len(call.shapes) > 1:
         results.append(_argmax_in_windows(x, sizes, window))
@@ -141,9 +160,9 @@ def _avg_pool(
     counts_padding: bool,
     divisor: int | None = None,
 ) -> Node:
-    spatial = _spatial_rank(call)
+    spatial = spatial_rank(call)
     x, sizes = channels_last(x, spatial), call.shape[-spatial:]
-    window = _window(spatial, kernel, stride, padding, 1)
+    window = window_of(spatial, kernel=kernel, stride=stride or kernel, padding=padding, dilation=1)
     count = ops.full((), divisor or product(window["kernel"]), widened(x.dtype))
     if not divisor and (ceil_mode or (any(window["padding"]) and not counts_padding)):
         count = ops.full((), 1, "int64")
@@ -171,7 +190,7 @@ def _adaptive_windows(x: Node, axis: int, count: Size) -> tuple[Node, Node]:
 @lowers("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 @lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_avg_pool(call: Call, x: Node, _: Sizes) -> Node:
-    axes = range(x.rank - _spatial_rank(call), x.rank)
+    axes = range(x.rank - spatial_rank(call), x.rank)
     x = mean(x, [axis for axis in axes if call.shape[axis] == 1])
     for axis in axes:
         extent, count = x.shape[axis], call.shape[axis]
@@ -187,7 +206,7 @@ def _adaptive_avg_pool(call: Call, x: Node, _: Sizes) -> Node:
 
 @lowers("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max_pool(call: Call, x: Node, _: Sizes) -> tuple[Node, Node]:
-    first = x.rank - _spatial_rank(call)
+    first = x.rank - spatial_rank(call)
     positions = ops.broadcast(
         ops.reshape(ops.iota(product(x.shape[first:])), x.shape[first:]), x.shape
     )

@@ -49,7 +49,7 @@ def _iota(call: Call, length: Operand, *, start: Operand, step: Operand) -> Node
 @lowers("alias_copy detach_copy resolve_conj resolve_neg")
 @lowers("prims::convert_element_type prims::clone prims::view_of")
 def _same_values(call: Call, x: Node, *_: Any, device: torch.device | None = None) -> Node:
-    if device is not None and device.type != "cpu":
+    if device is not None and device.type not in ("cpu", "tvm"):
         raise Unsupported(f"it moves a tensor to {device}")
     return x
 
@@ -122,6 +122,39 @@ def _bernoulli(call: Call, x: Node, chance: Operand | None = None, *, generator:
     return apply(
         "lt", uniform(call, call.shape), computing(x if chance is None else chance, "float32")
     )
+
+
+@lowers("exponential.default")
+def _exponential(call: Call, x: Node, rate: float, *, generator: Any) -> Node:
+    _require_default_generator(generator)
+    # Sampling divides by these, so none may be zero.
+    chance = apply("maximum", uniform(call, call.shape, widened(call.dtype)), 2.0**-25)
+    return mul(apply("log", chance), -1 / rate)
+
+
+def _integers(call: Call, low: Operand, high: Operand) -> Node:
+    if isinstance(low, int) and isinstance(high, int) and not 0 < high - low < 2**56:
+        raise Unsupported("its range is empty, or too wide to sample evenly")
+    bits = _logical_shift(_random_bits(call, call.shape), 1)
+    return add(apply("fmod", bits, ops.sub(exactly(high, "int64"), low)), low)
+
+
+@lowers("randint.default randint.low")
+def _randint(call: Call, *args: Any) -> Node:
+    return _integers(call, *(0, *args[:-1])[-2:])
+
+
+@lowers("random.from random.to")
+def _random(call: Call, x: Node, *bounds: Any, generator: Any) -> Node:
+    _require_default_generator(generator)
+    if bounds[-1] is None:
+        raise Unsupported("it has no upper bound")
+    return _integers(call, *(0, *bounds)[-2:])
+
+
+@lowers("randperm.default")
+def _randperm(call: Call, _: Any) -> Node:
+    return ops.argsort(_random_bits(call, call.shape), False, call.shape[0])
 
 
 @lowers("native_dropout")

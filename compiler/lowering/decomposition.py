@@ -1,7 +1,6 @@
 """Finds which simpler ops PyTorch would do an op with. All its private API for that is here."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -45,25 +43,10 @@ def _core_table() -> Mapping[Any, Callable[..., Any]]:
     return core_aten_decompositions().materialize()
 
 
-def _candidates(op: Any) -> list[Callable[..., Any]]:
+def candidates(op: Any) -> list[Callable[..., Any]]:
     found = [op.decompose] if is_composite(op) else []
     found += [table[op] for table in (_core_table(), decomposition_table) if op in table]
     return list(dict.fromkeys(found))
-
-
-def _functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            operands = (x for x in pytree.tree_leaves((args, kwargs)) if hasattr(x, "elem"))
-            was_written = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
-            if any(was_written(x.elem) for x in operands):
-                raise Unsupported("it writes to an operand")
-            return result
-
-        return dispatch_functionalize(checked, FunctionalTensorMode())(*args, **kwargs)
-
-    return run
 
 
 def record(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Step], Any]:
@@ -71,13 +54,11 @@ def record(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[lis
     mode = detect_fake_mode(pytree.tree_leaves((args, kwargs))) or FakeTensorMode()
     fixed = len(mode.shape_env.replacements) if mode.shape_env else 0
     reason = ""
-    # The second also catches writes to tensors that C++ code makes, but expands composite ops.
-    functionalizers = torch.func.functionalize, _functionalized
-    for functionalize, function in itertools.product(functionalizers, _candidates(op)):
+    for function in candidates(op):
         recorder = _Recorder()
         try:
             with torch.no_grad(), mode, enable_python_dispatcher(), recorder:
-                result = functionalize(function)(*args, **kwargs)
+                result = torch.func.functionalize(function)(*args, **kwargs)
         except Exception as error:
             reason = f"PyTorch's decomposition of it fails here ({type(error).__name__})"
             continue

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import tvm
 from torch.utils import _pytree as pytree
 
 from tvmcast.compiler.lowering import complex_numbers, decomposition, origins, scalars
 from tvmcast.compiler.lowering.complex_numbers import Complex
 from tvmcast.compiler.lowering.table import LOWERINGS, Call, Lowering, dtype_name, exactly
 from tvmcast.compiler.sizes import Unsupported, size_of
-from tvmcast.passes import ops, relax_io
+from tvmcast.passes import ops
 from tvmcast.passes.autocast import promoted
 from tvmcast.passes.graph import Graph, Node, coming_from
 from tvmcast.runtime.dtypes import FLOATS
@@ -25,6 +24,7 @@ from tvmcast.runtime.errors import UnsupportedOpError
 from tvmcast.runtime.origin import Origin
 from tvmcast.runtime.symbolic import product
 
+_NO_LOWERING = "it has no lowering"
 _MOST_PLACES = 3
 _MOST_NESTED = 16
 _PROMOTING = {"cat", "stack", "hstack", "vstack", "where", "outer", "max", "min", "rsub", "diff"}
@@ -32,7 +32,7 @@ _PROMOTING = {"cat", "stack", "hstack", "vstack", "where", "outer", "max", "min"
 
 @dataclass(frozen=True)
 class Lowered:
-    module: tvm.IRModule
+    graph: Graph
     """`main(inputs, weights)`. Results beyond those asked for are checks, to be ignored."""
     weights: list[torch.Tensor]
     takes_seed: bool
@@ -67,6 +67,14 @@ def _tensors(value: Any) -> list[Any]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def _present(values: Any, out: Any) -> list[Any]:
+    """`values`, without those for which the op returns None, as backward ops do."""
+    given, traced = pytree.tree_leaves(values), pytree.tree_leaves(out)
+    if len(given) != len(traced):
+        return given
+    return [value for value, result in zip(given, traced) if result is not None]
+
+
 def _typing(op: Any, origin: Origin, given: Sequence[Any], operands: list[Node], dtype: str) -> str:
     """How this result's dtype would change if autocast changed those of the operands."""
     if not operands or any(isinstance(value, torch.dtype) for value in given):
@@ -85,17 +93,29 @@ class _Lowerer:
         self.seed_input: Node | None = None
         self.read_numbers: dict[Any, Node] = {}
         """The value behind each symbol that stands for a `.item()`."""
+        self.op_seed: Node | None = None
+        """The seed of the op that is being lowered, if the graph gives it one."""
         self._seeds = itertools.count(1)
         self._depth = 0
 
+    def use_seed(self, seed: Node | None) -> None:
+        self.op_seed = seed
+        if seed is not None:
+            self._seeds = itertools.count(1)
+
     def seed(self) -> Node:
-        self.seed_input = self.seed_input or Node("input", (), (), "int64", {"name": "seed"})
-        return ops.add(self.seed_input, next(self._seeds) << 48)
+        if self.op_seed is None and self.seed_input is None:
+            self.seed_input = Node("input", (), (), "int64", {"name": "seed"})
+        source = self.op_seed or self.seed_input
+        assert source is not None
+        return ops.add(source, next(self._seeds) << 48)
 
     def keep(self, node: Node) -> None:
         self.kept.append(node)
 
-    def parameter(self, kind: str, name: str, traced: torch.Tensor) -> Node:
+    def parameter(self, kind: str, name: str, traced: torch.Tensor | float) -> Node:
+        if not isinstance(traced, torch.Tensor):
+            return Node(kind, (), (), scalars.as_node(traced).dtype, {"name": name})
         shape = tuple(map(size_of, traced.shape))
         return Node(kind, (), shape, dtype_name(traced.dtype), {"name": name})
 
@@ -151,7 +171,7 @@ class _Lowerer:
             floats = [x for x in leaves if isinstance(x, Node) and x.dtype in FLOATS]
             floats = floats[1:] if origin.op == "type_as" else floats
             finished = []
-            for value, shape, dtype in zip(pytree.tree_leaves(values), shapes, dtypes):
+            for value, shape, dtype in zip(_present(values, out), shapes, dtypes):
                 node = self._fit(value, shape, dtype)
                 if marks and dtype in FLOATS:
                     typing = _typing(op, origin, leaves, floats, dtype)
@@ -208,7 +228,7 @@ class _Lowerer:
                 known.update(zip(map(id, _tensors(result)), made))
         finally:
             self._depth -= 1
-        return [lookup(tensor) for tensor in _tensors(out)]
+        return [lookup(leaf) for leaf in pytree.tree_leaves(out)]
 
 
 def _report(failures: list[tuple[str, str, Origin]]) -> str:
@@ -217,11 +237,19 @@ def _report(failures: list[tuple[str, str, Origin]]) -> str:
         places.setdefault((name, reason), {})[str(origin._replace(op="")).strip()] = None
     lines = [f"the model uses {len(places)} unsupported op{'s' * (len(places) > 1)}:"]
     for (name, reason), found in places.items():
-        lines.append(f"  {name}: {reason or 'it has no lowering'}")
+        lines.append(f"  {name}: {reason or _NO_LOWERING}")
         lines += [f"    {place}" for place in list(found)[:_MOST_PLACES] if place]
         if len(found) > _MOST_PLACES:
             lines.append(f"    and in {len(found) - _MOST_PLACES} more places")
     return "\n".join(lines)
+
+
+class NotLowered(UnsupportedOpError):
+    def __init__(self, failures: list[tuple[str, str, Origin]] | str) -> None:
+        super().__init__(failures if isinstance(failures, str) else _report(failures))
+        found = [] if isinstance(failures, str) else failures
+        self.reasons = {origin.node: why or _NO_LOWERING for _, why, origin in found}
+        """By the name of the graph's node."""
 
 
 def lower(
@@ -230,20 +258,23 @@ def lower(
     weights: Mapping[torch.fx.Node, torch.Tensor],
     outputs: Sequence[Any],
 ) -> Lowered:
-    """Lowers a functional graph, or raises one error that lists everything in it that cannot be."""
-    lowerer = _Lowerer()
+    """Lowers a functional graph, or raises one error that lists everything in it that cannot be.
+
+    An input is a tensor or a Python number. An op's `meta["seed"]` may name one as its seed.
+    """
+    lowerer, given = _Lowerer(), set(inputs)
     values: dict[torch.fx.Node, Any] = {}
     failures: list[tuple[str, str, Origin]] = []
 
     def operand(node: torch.fx.Node) -> Any:
-        if not _tensors(node.meta.get("val")):
+        if node not in given and not _tensors(node.meta.get("val")):
             return lowerer.number(node.meta.get("val"))
         if node not in values:
             raise _Missing
         return values[node]
 
     def visit(node: torch.fx.Node, origin: Origin) -> None:
-        if node in inputs:
+        if node in given:
             values[node] = lowerer.parameter("input", node.name, node.meta["val"])
         elif node in weights and node.users:
             values[node] = lowerer.weight(origins.weight_name(node), weights[node])
@@ -258,6 +289,7 @@ def lower(
             traced = torch.fx.map_arg(arguments, lambda arg: arg.meta.get("val"))
             with coming_from(origin):
                 lowered = torch.fx.map_arg(arguments, operand)
+            lowerer.use_seed(values.get(node.meta.get("seed", node)))
             values[node] = lowerer.call(node.target, traced, lowered, out, origin, marks=True)
         elif isinstance(node.target, torch._ops.HigherOrderOperator):
             raise Unsupported("control flow is not one graph; use torch.compile or torch.where")
@@ -274,7 +306,7 @@ def lower(
                 stand_in = functools.partial(lowerer.parameter, "input", node.name)
                 values[node] = pytree.tree_map_only(torch.Tensor, stand_in, node.meta.get("val"))
     if failures:
-        raise UnsupportedOpError(_report(failures))
+        raise NotLowered(failures)
 
     def result(output: Any) -> Node:
         value = operand(output) if isinstance(output, torch.fx.Node) else output
@@ -285,5 +317,4 @@ def lower(
     results = [*map(result, outputs), *lowerer.kept]
     seeds = [lowerer.seed_input] if lowerer.seed_input else []
     params = (*(values[node] for node in inputs), *seeds, *lowerer.weights)
-    module = relax_io.write({"main": Graph(params, tuple(results))})
-    return Lowered(module, list(lowerer.weights.values()), bool(seeds))
+    return Lowered(Graph(params, tuple(results)), list(lowerer.weights.values()), bool(seeds))

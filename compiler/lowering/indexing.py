@@ -31,7 +31,7 @@ def checked(call: Call, positions: Node, extent: Size, wraps: bool = False) -> N
         return positions
     inside = apply("and", apply("le", 0, positions), apply("lt", positions, extent))
     size = f"size {extent}" if isinstance(extent, int) else "dynamic size"
-    message = f"index out of range for a dimension of {size} in {call.origin}"
+    message = f"index out of range for a dimension of {size}"
     return ops.check(positions, inside, "IndexError", message)
 
 
@@ -197,7 +197,7 @@ def _searchsorted(
         raise Unsupported("it needs a fixed number of boundaries")
     if sorter is not None:
         edges = ops.take_along(edges, edges.rank - 1, checked(call, sorter, count))
-    dtype = common_dtype(edges, values)
+    dtype = common_dtype(*call.traced_args[:2])
     edges, values = ops.cast(edges, dtype), exactly(values, dtype)
     found = ops.full(call.shape, 0, "int64")
     for bit in reversed(range(count.bit_length())):

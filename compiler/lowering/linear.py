@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvmcast.compiler.lowering.creation import uniform
-from tvmcast.compiler.lowering.table import Call, computing, lowers
+from tvmcast.compiler.lowering.table import Call, computing, lowers, require_one_dtype
 from tvmcast.passes import ops
 from tvmcast.passes.graph import Node
 from tvmcast.passes.ops import Operand, add, mul
@@ -14,6 +14,7 @@ from tvmcast.runtime.symbolic import product
 
 def _product(left: Node, right: Node) -> Node:
     """torch.matmul, but for extents of 1 that it would drop."""
+    require_one_dtype(left, right)
     if right.rank == 1:
         right = ops.reshape(right, (*right.shape, 1))
     if right.rank > 2:
@@ -91,6 +92,49 @@ def _attention(
         query, key, value, mask, scale=float(scale), causal=causal, masked_rows_are_zero=True
     )
     return ops.permute(mixed, [0, 2, 1, 3])
+
+
+def by_query_head(x: Node, query: Node) -> Node:
+    """Keys or values [batch, heads, length, features], repeated for each query head."""
+    column = ops.reshape(x, ops.replaced(x.shape, 1, x.shape[1], 1))
+    spread = ops.broadcast(column, ops.replaced(column.shape, 2, query.shape[1] // x.shape[1]))
+    return ops.reshape(spread, ops.replaced(x.shape, 1, query.shape[1]))
+
+
+def attention_scores(
+    query: Node, key: Node, mask: Node | None, causal: bool, scale: float | None
+) -> tuple[Node, Operand]:
+    """What goes into the softmax, and the scale in it."""
+    scores = ops.matmul(query, ops.transposed(by_query_head(key, query)))
+    features = ops.full((), query.shape[-1], scores.dtype)
+    factor = ops.div(1, ops.apply("sqrt", features)) if scale is None else scale
+    scores = mul(scores, factor) if mask is None else add(mul(scores, factor), mask)
+    if causal:
+        rows, columns = (ops.iota(scores.shape[2 + axis], axis, 2) for axis in (0, 1))
+        scores = ops.where(ops.apply("le", columns, rows), scores, -math.inf)
+    return scores, factor
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def _attention_for_training(
+    call: Call,
+    query: Node,
+    key: Node,
+    value: Node,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Node | None,
+    scale: float | None,
+) -> Any:
+    output = _attention(call, query, key, value, attn_mask, dropout, causal, scale=scale)
+    if output is NotImplemented:
+        return NotImplemented
+    scores, _ = attention_scores(query, key, attn_mask, causal, scale)
+    largest = ops.reduce("maximum", scores, [3])
+    total = ops.reduce("add", ops.apply("exp", ops.sub(scores, largest)), [3])
+    is_masked = ops.apply("eq", largest, -math.inf)
+    return output, ops.where(is_masked, 0, add(largest, ops.apply("log", total)))
 
 
 @lowers("lstm.input gru.input rnn_tanh.input rnn_relu.input")

@@ -16,6 +16,7 @@ _ALIASES = {
     "_log_softmax": "log_softmax",
     "_native_batch_norm_legit_functional": "batch_norm",
     "_native_batch_norm_legit_no_training": "batch_norm",
+    "_scaled_dot_product_flash_attention_for_cpu": "scaled_dot_product_attention",
     "_softmax": "softmax",
     "_to_copy": "to",
     "native_dropout": "dropout",
@@ -44,10 +45,27 @@ def _was_in_place(node: torch.fx.Node, name: str) -> bool:
     return False
 
 
+def _as_called(node: torch.fx.Node) -> str | None:
+    """torch.compile hands over `linear` as `t` and `addmm`. They, and their backward ops, take the
+    rule of the op that the model called."""
+    calls = node.meta.get("source_fn_stack") or node.meta.get("fwd_source_fn_stack")
+    called = calls[-1][1] if calls and "source" in node.meta else ""
+    name = called if isinstance(called, str) else getattr(called, "__name__", "")
+    return name if name in CPU_RULES else None
+
+
+def _module_path(traced: str) -> str:
+    """As `named_modules` spells it. Dynamo gives the expression that reaches the module."""
+    if not traced.startswith(("L[", "G[")):
+        return traced.removeprefix(ROOT).removeprefix(".")
+    words = re.findall(r"\w+", traced)[2:]
+    return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+
+
 def origin_of(node: torch.fx.Node) -> Origin:
-    name = op_name(node.target)
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    module = modules[-1].removeprefix(ROOT).removeprefix(".") if modules else ""
+    name = _as_called(node) or op_name(node.target)
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    module = _module_path([path for path, _ in stack.values()][-1]) if stack else ""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if is_users_file(frame[0])]
     file, line = own[-1] if own else ("", 0)

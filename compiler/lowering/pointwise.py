@@ -126,6 +126,13 @@ def _sub(call: Call, x: Operand, y: Operand, scale: Operand = 1, *, alpha: Opera
     return sub(computing(x, call.dtype), _scaled(call, _scaled(call, y, scale), alpha))
 
 
+@lowers("addcmul addcdiv")
+def _add_scaled(call: Call, x: Node, left: Node, right: Node, *, value: Operand) -> Node:
+    combine = mul if "mul" in call.op.name() else div
+    term = combine(_scaled(call, left, value), computing(right, call.dtype))
+    return add(computing(x, call.dtype), term)
+
+
 @lowers("rsub")
 def _rsub(call: Call, x: Operand, y: Operand, scale: Operand = 1, *, alpha: Operand = 1) -> Node:
     return _sub(call, y, x, scale, alpha=alpha)
@@ -136,7 +143,7 @@ def _division_operands(call: Call, x: Operand, y: Operand) -> tuple[Node, Node]:
     if call.dtype not in FLOATS and not (
         y.op == "full" and y.attrs["value"] != 0 and not y.size_symbols()
     ):
-        message = f"ZeroDivisionError: integer division by zero in {call.origin}"
+        message = "ZeroDivisionError: integer division by zero"
         y = ops.check(y, apply("not", apply("eq", y, 0)), "ValueError", message)
     return x, y
 
@@ -213,6 +220,8 @@ def _clamp_op(call: Call, x: Node, low: Operand | None, high: Operand | None) ->
         if isinstance(bound, int) and call.dtype not in FLOATS:
             least, greatest = integer_range(call.dtype)
             bound = max(least, min(bound, greatest))
+        elif isinstance(bound, Node) and call.dtype not in (*FLOATS, "bool") and not bound.rank:
+            bound = _clamp(ops.cast(bound, "int64"), *integer_range(call.dtype))
         if bound is not None:
             result = apply(op, result, computing(bound, call.dtype))
     return result
@@ -220,7 +229,7 @@ def _clamp_op(call: Call, x: Node, low: Operand | None, high: Operand | None) ->
 
 def _comparison(op: str, swapped: bool = False, negated: bool = False) -> Callable[..., Node]:
     def lower(call: Call, x: Operand, y: Operand) -> Node:
-        dtype = common_dtype(x, y)
+        dtype = common_dtype(*call.traced_args[:2])
         operands = [exactly(x, dtype), exactly(y, dtype)]
         result = apply(op, *(reversed(operands) if swapped else operands))
         return apply("not", result) if negated else result
@@ -267,7 +276,7 @@ def _masked_fill(call: Call, x: Node, mask: Node, value: Operand) -> Node:
 @lowers("_assert_async")
 def _assert_async(call: Call, condition: Node, message: str = "an assertion failed") -> None:
     holds = ops.cast(condition, "bool")
-    call.effects.keep(ops.check(holds, holds, "AssertionError", f"{message} ({call.origin})"))
+    call.effects.keep(ops.check(holds, holds, "AssertionError", message))
 
 
 @lowers("_assert_scalar")

@@ -38,7 +38,7 @@ def _require_elements(call: Call, x: Node, axes: Sequence[int]) -> None:
     """Nothing has no extreme. For a fixed size, tracing has refused that already."""
     if not at_least(_count(x, axes), 1):
         some = apply("lt", 0, ops.full((), _count(x, axes), "int64"))
-        message = f"expected the reduced dimensions to have elements in {call.origin}"
+        message = "expected the reduced dimensions to have elements"
         call.effects.keep(ops.check(some, some, "IndexError", message))
 
 

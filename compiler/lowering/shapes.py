@@ -8,7 +8,7 @@ from tvmcast.compiler.sizes import Unsupported, size_of
 from tvmcast.passes import ops
 from tvmcast.passes.graph import Node
 from tvmcast.passes.ops import Operand, apply
-from tvmcast.runtime.symbolic import Size, at_least, estimate, maximum
+from tvmcast.runtime.symbolic import Size, at_least, estimate, maximum, minimum
 
 
 @lowers("view.default view_copy.default _unsafe_view reshape _reshape_alias flatten.using_ints")
@@ -46,7 +46,7 @@ def _position(index: Size | Node, extent: Size) -> Size:
     """A Python index, counted from the front."""
     if isinstance(index, Node):
         raise Unsupported("a position depends on a tensor's values; use torch.compile")
-    return index if estimate(index) >= 0 or at_least(index, 0) else index + extent
+    return index + extent * minimum(maximum(-index, 0), 1)
 
 
 def _start(start: Size | None, extent: Size) -> Size:
@@ -143,6 +143,16 @@ def _border_pad(call: Call, x: Node, amounts: list[Size]) -> Node:
     return ops.gather(x, index, call.shape)
 
 
+@lowers("pad _pad_circular")
+def _circular_pad(call: Call, x: Node, amounts: list[Size], mode: str = "circular", *_: Any) -> Any:
+    if mode != "circular":
+        return NotImplemented
+    for axis, before in zip(reversed(range(x.rank)), amounts[::2]):
+        shifted = ops.add(ops.iota(call.shape[axis]), x.shape[axis] - before)
+        x = ops.take(x, axis, apply("fmod", shifted, x.shape[axis]))
+    return x
+
+
 @lowers("tril triu")
 def _triangle(call: Call, x: Node, diagonal: Size) -> Node:
     sides = [ops.iota(x.shape[-1], 1, 2), ops.add(ops.iota(x.shape[-2], 0, 2), diagonal)]
@@ -205,7 +215,23 @@ def _as_strided(call: Call, x: Node, _: Any, strides: list[Size], offset: Size |
     is_inside = at_least(start, 0) and at_least(x.numel - 1, last)
     if not (is_inside and traced.permute(order).is_contiguous()):
         raise Unsupported("it may read memory that is not part of its operand")
-    position = ops.full([1] * len(call.shape), start, "int64")
-    for axis, (extent, step) in enumerate(zip(call.shape, strides)):
-        position = ops.add(position, ops.mul(ops.iota(extent, axis, len(call.shape)), step))
+    position = _strided_positions(call.shape, strides, start)
     return ops.gather(ops.reshape(ops.permute(x, order), [x.numel]), [position], call.shape)
+
+
+def _strided_positions(shape: Sequence[Size], strides: Sequence[Size], start: Size) -> Node:
+    position = ops.full([1] * len(shape), start, "int64")
+    for axis, (extent, step) in enumerate(zip(shape, strides)):
+        position = ops.add(position, ops.mul(ops.iota(extent, axis, len(shape)), step))
+    return position
+
+
+@lowers("as_strided_scatter")
+def _as_strided_scatter(
+    call: Call, x: Node, part: Node, sizes: list[Size], strides: list[Size], offset: Size | None
+) -> Node:
+    traced = call.traced_args[0]
+    if not traced.is_contiguous() or size_of(traced.storage_offset()) != 0:
+        raise Unsupported("it may write memory that is not part of its operand")
+    position = _strided_positions(sizes, strides, offset or 0)
+    return ops.scatter(ops.reshape(x, [x.numel]), [position], computing(part, call.dtype), "set")

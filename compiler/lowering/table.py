@@ -17,7 +17,7 @@ from tvmcast.passes.graph import Node
 from tvmcast.passes.ops import Operand
 from tvmcast.runtime.dtypes import FLOATS, ITEMSIZE, widened
 from tvmcast.runtime.origin import Origin
-from tvmcast.runtime.symbolic import Expr, Shape, Size
+from tvmcast.runtime.symbolic import Shape, Size
 
 Lowering = Callable[..., Any]
 LOWERINGS: dict[torch._ops.OpOverload, Lowering] = {}
@@ -77,15 +77,21 @@ def dtype_name(dtype: torch.dtype) -> str:
     return name
 
 
-def common_dtype(*operands: Operand) -> str:
-    """The dtype that PyTorch promotes two operands to."""
+def common_dtype(*traced: Any) -> str:
+    """The dtype that PyTorch promotes two traced operands to."""
 
-    def stand_in(x: Operand) -> Any:
-        if isinstance(x, Node):
-            return torch.empty([1] * min(x.rank, 1), dtype=getattr(torch, x.dtype), device="meta")
-        return 1 if isinstance(x, Expr) else x
+    def stand_in(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return torch.empty([1] * min(x.ndim, 1), dtype=x.dtype, device="meta")
+        return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(x), x)
 
-    return dtype_name(torch.result_type(*map(stand_in, operands)))
+    return dtype_name(torch.result_type(*map(stand_in, traced)))
+
+
+def require_one_dtype(*operands: Node | None) -> None:
+    """PyTorch's kernels refuse to mix them, but some of its shape functions do not."""
+    if len(dtypes := {x.dtype for x in operands if x is not None}) > 1:
+        raise Unsupported(f"its operands have different dtypes: {', '.join(sorted(dtypes))}")
 
 
 def exactly(x: Operand, dtype: str) -> Node:

@@ -22,8 +22,8 @@ _SCATTERED_COST, _DIVISION_COST = 16, 64
 class Kernel(Loops):
     """One kernel under construction.
 
-    Its parameters are the address of the call's table, and then the positions in that table of its
-    operands, its result and its size symbols.
+    Its parameters are the address of the run's table, the number of this call in the plan, and then
+    the positions in the table of its operands, its result and its size symbols.
     """
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
@@ -35,8 +35,10 @@ class Kernel(Loops):
         self.access_cost = 0
         self.given: dict[Node, Value] = {}
         """The anchor's values at the position that is being computed."""
-        self.parameters = [tirx.Var("table", "int64")]
-        table = self.memory("words", Value(self, self.parameters[0], "int64"), "int64")
+        self.parameters = [tirx.Var("table", "int64"), tirx.Var("call", "int64")]
+        self._table = table = self.memory(
+            "words", Value(self, self.parameters[0], "int64"), "int64"
+        )
 
         def argument(name: str) -> Value:
             self.parameters.append(tirx.Var(f"{name}_at", "int64"))
@@ -51,6 +53,11 @@ class Kernel(Loops):
 
     def find(self, *names: str) -> Node | None:
         return next((node for node in self.nodes if node.op in names), None)
+
+    def fail_unless(self, condition: Value, error: str, message: str) -> None:
+        """Identical kernels are shared, so the word before the table says which call failed."""
+        self._table.store(-1, Value(self, self.parameters[1], "int64"))
+        self.require(condition, error, message)
 
     def literal(self, value: ops.Scalar, dtype: str) -> Value:
         if isinstance(value, Expr):

@@ -14,7 +14,7 @@ from tvmcast.passes.cpu.machine import Machine
 from tvmcast.passes.graph import Graph, Node
 from tvmcast.passes.indexing import stride
 from tvmcast.runtime.dtypes import widened
-from tvmcast.runtime.symbolic import Size, ceildiv, product
+from tvmcast.runtime.symbolic import Size, at_least, ceildiv, product
 
 _LARGEST_FUSED_HEAD = 512
 
@@ -88,9 +88,9 @@ def _pack_conv(node: Node, _: bool, machine: Machine) -> Node:
         return node.with_args(_dense_channels(x), ops.copy(weight))
     steps = list(zip(sizes, kernel, node.attrs["stride"], node.attrs["dilation"]))
     x = _widen(x)
-    if any(padding != 0 for padding in node.attrs["padding"]):
-        padded = [size + 2 * pad for size, pad in zip(x.shape[1:-1], node.attrs["padding"])]
-        x = ops.pad(x, (0, *node.attrs["padding"], 0), (x.shape[0], *padded, x.shape[-1]))
+    reach = ops.reach(steps)
+    if any(node.attrs["padding"]) or not all(map(at_least, x.shape[1:], reach)):
+        x = ops.pad(x, (0, *node.attrs["padding"], 0), (x.shape[0], *reach, x.shape[-1]))
     else:
         x = _dense_channels(x)
     x = ops.reshape(x, (*x.shape[:-1], groups, channels))

@@ -17,7 +17,7 @@ def check(kernel: Kernel) -> None:
         wrong = ~kernel.value(valid, index)
         failed.set(failed.get() | (wrong if kernel.mask is None else wrong & kernel.mask).any())
         kernel.store(index, kernel.value(x, index))
-    kernel.require(~failed.get(), node.attrs["error"], node.attrs["message"])
+    kernel.fail_unless(~failed.get(), node.attrs["error"], node.attrs["message"])
 
 
 def scan(kernel: Kernel) -> None:

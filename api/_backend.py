@@ -1,0 +1,162 @@
+"""The CPU behind the "tvm" device."""
+
+import itertools
+import struct
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tvmcast._inputs import allocate
+from tvmcast._program import Program
+from tvmcast._progress import ProgressBar
+from tvmcast.compiler.lowering.driver import Lowered, NotLowered, lower
+from tvmcast.compiler.targets import CpuTarget
+from tvmcast.runtime.device.backend import BackendDevice, Computation, Region
+from tvmcast.runtime.dtypes import ITEMSIZE
+from tvmcast.runtime.executable import Function
+from tvmcast.runtime.memory import Scratch
+from tvmcast.runtime.policy import Policy
+from tvmcast.runtime.symbolic import evaluate
+
+_NUMBER_FORMATS = {float: "d", int: "q", bool: "?7x"}
+_SMALLEST_POOLED = 32 << 10
+_LARGEST_POOL = 1 << 30
+_POOLED_RUNS = 8
+
+
+class _Pool:
+    """Blocks that recent steps freed. Fresh memory costs a page fault for every 4 KiB."""
+
+    def __init__(self) -> None:
+        self._run = 0
+        self._free: dict[int, list[tuple[int, torch.Tensor]]] = defaultdict(list)
+        self._nbytes = 0
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        if blocks := self._free.get(nbytes):
+            self._nbytes -= nbytes
+            return blocks.pop()[1]
+        with torch.inference_mode(False):
+            return allocate([nbytes], torch.uint8)
+
+    def give_back(self, block: torch.Tensor, nbytes: int) -> None:
+        if nbytes >= _SMALLEST_POOLED and self._nbytes + nbytes <= _LARGEST_POOL:
+            self._nbytes += nbytes
+            self._free[nbytes].append((self._run, block))
+
+    def age(self) -> None:
+        self._run += 1
+        for nbytes, blocks in list(self._free.items()):
+            while blocks and blocks[0][0] < self._run - _POOLED_RUNS:
+                del blocks[0]
+                self._nbytes -= nbytes
+            if not blocks:
+                del self._free[nbytes]
+
+
+_pool = _Pool()
+
+
+class HostData:
+    __slots__ = ("__weakref__", "address", "block", "nbytes", "serial")
+    _serials = itertools.count()
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.serial = 0, next(self._serials)
+        self.block = _pool.take(nbytes)
+        self.nbytes, self.address = nbytes, self.block.data_ptr()
+
+    def __del__(self, give_back: Any = _pool.give_back) -> None:
+        if self.nbytes:
+            give_back(self.block, self.nbytes)
+
+
+def lowered(computation: Computation) -> Lowered:
+    weights = {node: node.meta["val"] for node in computation.weights}
+    return lower(computation.graph, computation.inputs, weights, computation.outputs)
+
+
+def weight_sources(computation: Computation, result: Lowered) -> list[int | torch.Tensor]:
+    """For each weight of `result`: its position in the computation, or the constant that it is."""
+    positions = {id(node.meta["val"]): at for at, node in enumerate(computation.weights)}
+    return [positions[id(w)] if id(w) in positions else w.contiguous() for w in result.weights]
+
+
+class _DeviceProgram:
+    def __init__(self, computation: Computation, target: CpuTarget, scratch: Scratch) -> None:
+        with ProgressBar() as progress:
+            progress.start("lowering")
+            result = lowered(computation)
+            self.executable = Program(result.graph, None, target, progress).executable
+        self._sources, self._scratch = weight_sources(computation, result), scratch
+        self._own = object()
+        self._bound: list[tuple[Any, Function, list[Any]]] = []
+
+    def bound_to(self, weights: Sequence[Region]) -> Function:
+        """`main` on prepared weights, which are kept until a weight changes."""
+        identities = [(data.serial, offset) for data, offset in weights]
+        for known, function, _ in self._bound:
+            if known == identities:
+                return function
+        self._bound.clear()
+        found = [
+            (weights[source].data.address + weights[source].offset, identities[source])
+            if isinstance(source, int)
+            else (source.data_ptr(), (self._own, at))
+            for at, source in enumerate(self._sources)
+        ]
+        constants = self.executable.shared([a for a, _ in found], [key for _, key in found])
+        function, bound = self.executable.bind(constants, self._scratch), self._bound
+        watchers = [weakref.ref(data, lambda _: bound.clear()) for data, _ in weights]
+        bound.append((identities, function, watchers))
+        return function
+
+
+class CpuBackend:
+    dtypes = frozenset(getattr(torch, name) for name in ITEMSIZE)
+
+    def __init__(self, target: CpuTarget) -> None:
+        self.device, self._target, self._scratch = BackendDevice(target.name), target, Scratch()
+
+    def default_policy(self, dtype: torch.dtype) -> Policy:
+        """Under `torch.autocast`, 16-bit dtypes are visible, so they are CUDA's on any hardware."""
+        return Policy.default("cuda", dtype)
+
+    def obstacle(self, computation: Computation) -> str | None:
+        try:
+            lowered(computation)
+        except NotLowered as error:
+            return next(iter(error.reasons.values()))
+        return None
+
+    def compile(self, computation: Computation) -> _DeviceProgram:
+        return _DeviceProgram(computation, self._target, self._scratch)
+
+    def execute(
+        self,
+        program: _DeviceProgram,
+        inputs: Sequence[Region | float],
+        weights: Sequence[Region],
+        sizes: Mapping[str, int],
+    ) -> list[Any]:
+        main = program.bound_to(weights)
+        numbers = [value for value in inputs if not isinstance(value, Region)]
+        words = HostData(8 * len(numbers))
+        layout = "".join([_NUMBER_FORMATS[type(value)] for value in numbers])
+        struct.pack_into(f"={layout}", words.block.numpy(), 0, *numbers)
+        next_word = itertools.count(words.address, 8).__next__
+        addresses = [x[0].address + x[1] if isinstance(x, Region) else next_word() for x in inputs]
+        results = [HostData(evaluate(spec.nbytes, sizes)) for spec in main.plan.outputs]
+        _pool.age()
+        main(sizes, addresses + [result.address for result in results])
+        return results
+
+    def upload(self, nbytes: int) -> tuple[HostData, torch.Tensor]:
+        data = HostData(nbytes)
+        return data, data.block
+
+    def download(self, data: Any) -> torch.Tensor:
+        return data.block

@@ -1,0 +1,33 @@
+"""A lowered graph on its way to running, for each of the three entrances."""
+
+from collections.abc import Sequence
+
+from tvmcast._progress import ProgressBar
+from tvmcast.compiler import pipeline
+from tvmcast.compiler.targets import CpuTarget
+from tvmcast.passes.autocast import Precision
+from tvmcast.passes.graph import Graph
+from tvmcast.runtime.executable import Constants
+from tvmcast.runtime.policy import Policy
+
+
+class Program:
+    def __init__(
+        self, graph: Graph, policy: Policy | None, target: CpuTarget, progress: ProgressBar
+    ) -> None:
+        self._graph, self.precision, self.target = graph, Precision(policy), target
+        self._build(progress)
+
+    def _build(self, progress: ProgressBar) -> None:
+        # Weights are prepared here in any case, in the layouts that the target's kernels read.
+        self.stages = pipeline.Stages(self._graph, self.precision, self.target.on_host())
+        self.executable, self.code = pipeline.build(self.stages, progress)
+
+    def prepare(self, weights: Sequence[int], progress: ProgressBar) -> Constants:
+        """Builds again if it turns out that a weight does not fit float16."""
+        while True:
+            progress.start("preparing weights")
+            constants, ranges = self.executable.prepared(weights)
+            if not self.precision.learn(ranges):
+                return constants
+            self._build(progress)

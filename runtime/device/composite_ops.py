@@ -1,0 +1,126 @@
+"""Ops that PyTorch expects an accelerator to fuse, written with ones that the device records."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tvmcast.runtime.device import recording, storage
+from tvmcast.runtime.device.schemas import Op, schema_of
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    *rest: float,
+) -> Any:
+    """`native_batch_norm` writes to its running statistics without saying so."""
+    if mean is None or variance is None:
+        op, args = aten._native_batch_norm_legit.no_stats, (x, weight, bias, training)
+        return recording.record(schema_of(op), *args, *rest)
+    operands = x, weight, bias, mean, variance
+    if not training:
+        storage.storage_of(mean).is_weight = storage.storage_of(variance).is_weight = True
+        op = aten._native_batch_norm_legit_no_training.default
+        return recording.record(schema_of(op), *operands, *rest)
+    op = aten._native_batch_norm_legit_functional.default
+    *results, new_mean, new_variance = recording.record(schema_of(op), *operands, True, *rest)
+    mean.data.copy_(new_mean)
+    variance.data.copy_(new_variance)
+    return tuple(results)
+
+
+def _index_put(x: Tensor, index: Any, values: Tensor, adds: bool = False, _: bool = False) -> Any:
+    return recording.record(schema_of(aten.index_put_.default), x, index, values, adds)
+
+
+def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
+    for gradient in gradients:
+        # Zero times anything is NaN exactly where that thing is not finite.
+        found.masked_fill_(gradient.mul(0).sum().isnan(), 1)
+        gradient.mul_(inverse_scale.reshape(()))
+
+
+def _update_scale(
+    scale: Tensor, streak: Tensor, found: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    overflowed, grown = found.reshape(()) != 0, scale * growth
+    is_due = streak + 1 == interval
+    kept = torch.where(is_due & grown.isfinite(), grown, scale)
+    streak.copy_(torch.where(overflowed | is_due, 0, streak + 1))
+    return scale.copy_(torch.where(overflowed, scale * backoff, kept))
+
+
+def _fused_adam(decouples: bool) -> Callable[..., None]:
+    def step(
+        *lists: list[Tensor],
+        lr: float | Tensor,
+        beta1: float,
+        beta2: float,
+        weight_decay: float,
+        eps: float,
+        amsgrad: bool,
+        maximize: bool,
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+    ) -> None:
+        weights, gradients, means, squares, peaks, counts = lists
+        for at, (weight, gradient, count) in enumerate(zip(weights, gradients, counts)):
+            if grad_scale is not None:
+                gradient.div_(grad_scale)
+            gradient = -gradient if maximize else gradient
+            if weight_decay and not decouples:
+                gradient = gradient.add(weight, alpha=weight_decay)
+            mean = means[at].lerp(gradient, 1 - beta1)
+            square = (squares[at] * beta2).addcmul(gradient, gradient, value=1 - beta2)
+            peak = square.maximum(peaks[at]) if amsgrad else square
+            spread = peak.sqrt() / (1 - beta2 ** count.double()).sqrt() + eps
+            pace = lr / (1 - beta1 ** count.double())
+            moved = weight * (1 - lr * weight_decay * decouples) - mean / spread * pace
+            updates = [(weight, moved), (means[at], mean), (squares[at], square)]
+            for old, new in updates + ([(peaks[at], peak)] if amsgrad else []):
+                old.copy_(new if found_inf is None else torch.where(found_inf != 0, old, new))
+
+    return step
+
+
+def _lstm_cell(inputs: Tensor, hidden: Tensor, memory: Tensor, *biases: Tensor | None) -> Any:
+    gates = sum((bias for bias in biases if bias is not None), inputs + hidden)
+    admit, forget, candidate, release = gates.chunk(4, 1)
+    memory = forget.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
+    return release.sigmoid() * memory.tanh(), memory, gates
+
+
+def _gru_cell(inputs: Tensor, hidden: Tensor, state: Tensor, *biases: Tensor | None) -> Any:
+    sides = zip((inputs, hidden), (*biases, None, None))
+    given, recalled = ((x if bias is None else x + bias).chunk(3, 1) for x, bias in sides)
+    reset, update = ((given[gate] + recalled[gate]).sigmoid() for gate in (0, 1))
+    candidate = (given[2] + reset * recalled[2]).tanh()
+    return (state - candidate) * update + candidate, update
+
+
+KERNELS: dict[Op, Callable[..., Any]] = {
+    aten.native_batch_norm.default: _batch_norm,
+    aten._native_batch_norm_legit.default: _batch_norm,
+    aten._index_put_impl_.default: _index_put,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+    aten._amp_update_scale_.default: _update_scale,
+    **dict.fromkeys([aten._fused_adam_.default, aten._fused_adam_.tensor_lr], _fused_adam(False)),
+    **dict.fromkeys([aten._fused_adamw_.default, aten._fused_adamw_.tensor_lr], _fused_adam(True)),
+}
+DIFFERENTIABLE: dict[Op, Callable[..., Any]] = {
+    aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    aten._thnn_fused_gru_cell.default: _gru_cell,
+    # Without this, `model.to("tvm")` makes new parameters, which unties shared ones.
+    aten._has_compatible_shallow_copy_type.default: lambda *tensors: all(
+        x.layout is torch.strided and x.device.type in ("cpu", "tvm") for x in tensors
+    ),
+}
+"""Autograd sees the ops inside these."""

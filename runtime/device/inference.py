@@ -1,0 +1,118 @@
+"""Finds an op's result shapes, and whether the backend can compile it. Slow, so done once each."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from tvmcast.runtime.device import backend, trace, views
+from tvmcast.runtime.device.lowering_context import LoweringContext
+from tvmcast.runtime.device.nodes import (
+    OPERAND,
+    Node,
+    Shape,
+    Signature,
+    map_leaves,
+    number,
+    signature_of,
+)
+from tvmcast.runtime.device.schemas import Schema
+from tvmcast.runtime.device.views import Layout
+
+_mode = FakeTensorMode(allow_fallback_kernels=False)
+_mode.cache_enabled = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to record one op on one kind of operands."""
+
+    signature: Signature
+    layouts: Sequence[Layout | None]
+    parts: Sequence[Signature | None] | None
+    """The signature of each result, unless the op returns one tensor."""
+    container: type
+
+
+def _layout(tensor: torch.Tensor | None) -> Layout | None:
+    """The CPU's strides, on which a later `view` may depend."""
+    if tensor is None:
+        return None
+    sizes, strides = tuple(tensor.shape), tensor.stride()
+    dense = strides if views.is_dense(sizes, strides) else views.row_major(sizes)
+    return sizes, dense, 0, tensor.dtype
+
+
+def _fake_results(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def fake(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cpu")
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    assert schema.functional is not None
+    with _mode:
+        args = map_leaves(args, fake)
+        kwargs = {name: map_leaves(value, fake) for name, value in kwargs.items()}
+        inputs = {name: value for name, value in kwargs.items() if name not in schema.outs}
+        result = schema.functional(*args, **inputs)
+        if schema.is_in_place:
+            if result.shape != args[0].shape or not torch.can_cast(result.dtype, args[0].dtype):
+                raise ValueError("the result does not fit the tensor that it is written to")
+        elif schema.outs:
+            schema.op(*args, **kwargs)
+        return result
+
+
+def infer(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe | str:
+    """A recipe, or the reason why there is none. PyTorch then runs the op, or says what is wrong."""
+    operands: list[Node] = []
+
+    def template(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            operands.append(Node(signature_of("input", Shape(value.dtype, tuple(value.shape)))))
+            return OPERAND
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    def argument(value: Any) -> Any:
+        if schema.lifts_numbers and is_liftable(value):
+            operands.append(number(value))
+            return OPERAND
+        return map_leaves(value, template)
+
+    if schema.functional is None:
+        return "it writes to its operands"
+    with trace.plain_pytorch():
+        try:
+            result = _fake_results(schema, args, kwargs)
+        except Exception:
+            return "the shape of its result is not known before it runs"
+        is_single = isinstance(result, torch.Tensor)
+        results = [result] if is_single else result
+        if result is None or not isinstance(results, list | tuple):
+            return "it does not return tensors"
+        if not all(r is None or getattr(r, "layout", None) is torch.strided for r in results):
+            return "it does not return dense tensors"
+        layouts = list(map(_layout, results))
+        shapes = [layout and Shape(layout[3], layout[0]) for layout in layouts]
+        signature = Signature(
+            schema.functional,
+            list(map(argument, args)),
+            {name: argument(value) for name, value in kwargs.items() if name not in schema.outs},
+            shapes[0] if is_single and shapes[0] else shapes,
+        )
+        parts = [
+            shape and signature_of(operator.getitem, shape, OPERAND, at)
+            for at, shape in enumerate(shapes)
+        ]
+        node = Node(signature, operands + [number(0)] * schema.is_random)
+        trial = [node] if is_single else [Node(part, [node]) for part in parts if part]
+        obstacle = backend.current().obstacle(LoweringContext(trial).computation(_mode))
+    return obstacle or Recipe(signature, layouts, None if is_single else parts, type(result))
+
+
+def is_liftable(value: Any) -> bool:
+    kind = type(value)
+    return kind is float or kind is bool or (kind is int and -(2**63) <= value < 2**63)

@@ -1,0 +1,105 @@
+"""Decides which kernel each op runs on the device, and registers them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.eval_frame import skip_code
+
+from tvmcast.runtime.device import autocast, composite_ops, memory_ops, recording
+from tvmcast.runtime.device.nodes import map_leaves
+from tvmcast.runtime.device.schemas import Op, schema_of
+
+aten = torch.ops.aten
+Key = torch._C.DispatchKey
+_libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "_")}
+
+# Each has a kernel that is better than the sum of its parts.
+_KEPT_WHOLE = (
+    *(aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default),
+    *(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input),
+)
+# PyTorch's portable kernels for these only handle metadata, or call ops that we record.
+_PORTABLE = """_foreach_ _unsafe_view unsafe_split resize_as _resize_output as_strided_scatter sym_
+    _new_zeros_with_same _has_same_storage is_same_size is_pinned _pin_memory lift _test_ _nested_
+    _make_dual _fw_primal dense_dim sparse_dim empty_permuted is_coalesced _assert_scalar
+    _assert_tensor_metadata _functional_ _print set_ _lazy_clone"""
+
+
+def _has_kernel(name: str, *keys: Any) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
+def _needs_our_kernel(name: str) -> bool:
+    """PyTorch's portable kernel would outrank a fallback, and end in an `out=` variant."""
+    portable = Key.CompositeExplicitAutograd, Key.CompositeExplicitAutogradNonFunctional
+    base, _, overload = name.removeprefix("aten::").partition(".")
+    if not _has_kernel(name, *portable) or base.startswith(tuple(_PORTABLE.split())):
+        return False
+    op = getattr(getattr(aten, base), overload or "default")
+    is_view = op.is_view or {torch.Tag.view_copy, torch.Tag.inplace_view} & set(op.tags)
+    names = {parameter.name for parameter in op._schema.arguments}
+    return not is_view and not {"self", "device"} <= names
+
+
+def _kept_whole(op: Op) -> Callable[..., Any]:
+    """Records a composite op as it is, unless autograd or a mode needs to see its parts."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        map_leaves(args, leaves.append)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        is_watched = (
+            torch._C._len_torch_dispatch_stack()
+            or torch.autograd.forward_ad._current_level >= 0
+            or torch._C._are_functorch_transforms_active()
+            or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+            or any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+        )
+        result = "" if is_watched else recording.try_recording(schema_of(op), args, kwargs)
+        if isinstance(result, str):
+            return op._op_dk(Key.CompositeImplicitAutograd, *args, **kwargs)
+        return result
+
+    return run
+
+
+def _record(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    return recording.record(schema_of(op), *args, **kwargs)
+
+
+def _enter(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """After a graph break, Dynamo would trace our kernels as if they were the user's code."""
+    previous = _set_eval_frame(None)
+    try:
+        return kernel(*args, **kwargs)
+    finally:
+        _set_eval_frame(previous)
+
+
+_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+skip_code(_enter.__code__)
+
+
+def _register(op: Op, kernel: Callable[..., Any], *keys: str) -> None:
+    for key in keys:
+        _libraries["aten"].impl(op, functools.partial(_enter, kernel), key)
+
+
+def register() -> None:
+    own = {**memory_ops.KERNELS, **composite_ops.KERNELS}
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::") and _needs_our_kernel(name):
+            base, _, overload = name.removeprefix("aten::").partition(".")
+            op = getattr(getattr(aten, base), overload or "default")
+            own.setdefault(op, functools.partial(_record, op))
+    for op, kernel in own.items():
+        _register(op, kernel, "PrivateUse1")
+    _libraries["_"].fallback(functools.partial(_enter, _record), "PrivateUse1")
+    whole = {op: _kept_whole(op) for op in _KEPT_WHOLE}
+    for op, kernel in (whole | composite_ops.DIFFERENTIABLE).items():
+        _register(op, kernel, "PrivateUse1", "AutogradPrivateUse1")
+    _libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for op, kernel in autocast.kernels():
+        _register(op, kernel, "AutocastPrivateUse1")

@@ -1,0 +1,110 @@
+"""Walks pending nodes into the graph that the backend compiles."""
+
+import array
+import hashlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from tvmcast.runtime.device.backend import Computation, Region
+from tvmcast.runtime.device.nodes import (
+    NUMBER_DTYPES,
+    OPERAND,
+    Node,
+    Shape,
+    Signature,
+    in_order,
+    map_leaves,
+    signature_of,
+)
+
+_CPU = torch.device("cpu")
+_EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
+
+
+def _fake(mode: FakeTensorMode, shape: Shape | None) -> torch.Tensor | None:
+    if shape is None:
+        return None
+    return FakeTensor(mode, torch.empty(shape.sizes, dtype=shape.dtype, device="meta"), _CPU)
+
+
+class LoweringContext:
+    """The nodes that `results` need, numbered so that equal graphs agree."""
+
+    def __init__(self, results: Sequence[Node], finds_weights: bool = False) -> None:
+        order = in_order(results)
+        self.nodes = list(order)
+        self.signatures: list[Signature] = []
+        self.inputs: list[Region | float] = []
+        self.weights: list[Region] = []
+        self._results = [order[node] for node in results]
+        self._order = order
+        wiring = array.array("i", [len(results), *self._results])
+        for node in self.nodes:
+            signature = node.signature
+            if node.operands:
+                wiring.extend([order[operand] for operand in node.operands])
+            elif signature.op == "number":
+                self.inputs.append(node.payload)
+            elif signature.op == "input" and node.payload is not None:
+                if finds_weights and node.payload.is_weight:
+                    signature = signature_of("weight", node.shape)
+                (self.inputs if signature.op == "input" else self.weights).append(
+                    node.payload.region
+                )
+            self.signatures.append(signature)
+        self._wiring = wiring.tobytes()
+
+    def _combined(self, digests: list[bytes]) -> bytes:
+        return hashlib.blake2b(b"".join([*digests, self._wiring]), digest_size=20).digest()
+
+    def hash(self) -> bytes:
+        """Covers ops, arguments, shapes and wiring, and is the same in every process."""
+        return self._combined([signature.hash for signature in self.signatures])
+
+    def skeleton(self) -> bytes:
+        """As `hash`, but for the `extents`."""
+        return self._combined([signature.skeleton for signature in self.signatures])
+
+    def extents(self) -> list[int]:
+        return [extent for signature in self.signatures for extent in signature.extents]
+
+    def node_named(self, name: str) -> Node:
+        """The node behind a node of the computation, or behind a step of its decomposition."""
+        return self.nodes[int(name.partition(".")[0].removeprefix("n"))]
+
+    def computation(
+        self, mode: FakeTensorMode, new_extent: Callable[[int], Any] = lambda extent: extent
+    ) -> Computation:
+        graph, values = torch.fx.Graph(), []
+        leaves: dict[str, list[torch.fx.Node]] = {"input": [], "weight": []}
+        for at, (node, signature) in enumerate(zip(self.nodes, self.signatures)):
+            args, kwargs, shapes = signature.resized(new_extent)
+            if isinstance(signature.op, str):
+                value = graph.placeholder(f"n{at}")
+                leaves["weight" if signature.op == "weight" else "input"].append(value)
+            else:
+                operands = (values[self._order[operand]] for operand in node.operands)
+                args, named = map_leaves(
+                    [args, list(kwargs.values())],
+                    lambda x, operands=operands: next(operands) if x is OPERAND else x,  # type: ignore[misc]
+                )
+                value = graph.call_function(
+                    signature.op, tuple(args), dict(zip(kwargs, named)), name=f"n{at}"
+                )
+                value.meta["seed"] = next(operands, None)
+            if signature.op == "number":
+                value.meta["val"] = _EXAMPLES[shapes.dtype]
+            elif signature.op is operator.getitem:
+                value.meta["val"] = args[0].meta["val"][args[1]]
+            elif isinstance(shapes, Shape):
+                value.meta["val"] = _fake(mode, shapes)
+            else:
+                value.meta["val"] = [_fake(mode, shape) for shape in shapes]
+            values.append(value)
+        outputs = [values[at] for at in self._results]
+        graph.output(outputs)
+        return Computation(graph, leaves["input"], leaves["weight"], outputs)

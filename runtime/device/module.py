@@ -1,0 +1,92 @@
+"""`torch.tvm`: what `torch.cuda` is for CUDA."""
+
+import contextlib
+import secrets
+from typing import Any
+
+import torch
+
+from tvmcast.runtime.device import random, trace
+from tvmcast.runtime.device.schemas import check_device
+from tvmcast.runtime.errors import DeviceError
+
+
+def _check(given: Any) -> None:
+    if given is None or given == -1:
+        return
+    named = torch.device("tvm", given) if isinstance(given, int) else torch.device(given)
+    if named.type != "tvm":
+        raise DeviceError(f"expected a tvm device, got {named}")
+    check_device(named)
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: Any) -> None:
+    _check(device)
+
+
+def device(device: Any) -> contextlib.AbstractContextManager[None]:
+    _check(device)
+    return contextlib.nullcontext()
+
+
+def synchronize(device: Any = None) -> None:
+    _check(device)
+    trace.sync("synchronize() was called")
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+manual_seed = manual_seed_all = random.manual_seed
+initial_seed = random.initial_seed
+
+
+def seed() -> None:
+    manual_seed(secrets.randbits(64))
+
+
+seed_all = seed
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    _check(device)
+    return random.get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    _check(device)
+    random.set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [random.get_state()]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    (state,) = new_states
+    random.set_state(state)

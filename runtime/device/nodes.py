@@ -1,0 +1,168 @@
+"""The pending graph: each recorded op, and what makes two of them the same."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tvmcast.runtime.device.scope import NOWHERE, Place
+from tvmcast.runtime.origin import Origin
+
+# PyTorch's schemas allow these to be symbolic, but they describe a layer and not its input.
+_SETTINGS = {"stride", "padding", "dilation", "groups", "step", "kernel_size", "output_padding"}
+
+
+class Shape(NamedTuple):
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+
+class Operand:
+    """Stands for a node's next operand among its op's arguments."""
+
+    def __repr__(self) -> str:
+        return "operand"
+
+
+OPERAND = Operand()
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return [map_leaves(item, function) for item in value]
+    return function(value)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+@functools.cache
+def _size_parameters(op: Any) -> frozenset[str | int]:
+    """The names and positions of the parameters that may grow with a tensor's sizes."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return frozenset()
+    kinds = ("SymInt", "number") if op.overloadpacket is torch.ops.aten.arange else ("SymInt",)
+    return frozenset(
+        key
+        for at, parameter in enumerate(op._schema.arguments)
+        if any(kind in repr(parameter.real_type) + str(parameter) for kind in kinds)
+        and parameter.name not in _SETTINGS
+        for key in (at, parameter.name)
+    )
+
+
+class Signature:
+    """Everything about a node but its operands. Nodes of one kind share one.
+
+    `op` is an ATen overload, `operator.getitem`, or "input", "weight" or "number" for a leaf.
+    """
+
+    def __init__(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        shapes: Shape | Sequence[Shape | None],
+    ) -> None:
+        self.op, self.args, self.kwargs, self.shapes = op, args, kwargs, shapes
+        self.extents: list[int] = []
+        """Every size and position that could be symbolic."""
+        self.skeleton = _digest(f"{op} {self.resized(self.extents.append)}")
+        """A hash of all but `extents`. `repr` tells apart 1, 1.0, True, 0.0 and -0.0."""
+        self.hash = _digest(f"{self.skeleton!r} {self.extents}")
+
+    def resized(self, new_extent: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any], Any]:
+        """(args, kwargs, shapes) with each of `extents` replaced."""
+
+        def extent(value: Any) -> Any:
+            # Sizes of 0 and 1 change what an op means.
+            varies = type(value) is int and value > 1 and self.op != "weight"
+            return new_extent(value) if varies else value
+
+        def argument(key: str | int, value: Any) -> Any:
+            return map_leaves(value, extent) if key in _size_parameters(self.op) else value
+
+        def shape(old: Shape | None) -> Shape | None:
+            return old and Shape(old.dtype, tuple(map(extent, old.sizes)))
+
+        return (
+            [argument(at, value) for at, value in enumerate(self.args)],
+            {name: argument(name, value) for name, value in self.kwargs.items()},
+            shape(self.shapes) if isinstance(self.shapes, Shape) else list(map(shape, self.shapes)),
+        )
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def signature_of(op: Any, shape: Shape, *args: Any) -> Signature:
+    """For the nodes that the device itself adds, whose arguments are never floats or bools."""
+    return Signature(op, args, {}, shape)
+
+
+next_serial = itertools.count().__next__
+
+
+class Node:
+    """One use of an op. A leaf has a `payload`: a number, or where its data lies."""
+
+    __slots__ = ("operands", "payload", "place", "serial", "signature")
+
+    def __init__(
+        self,
+        signature: Signature,
+        operands: Sequence[Node] = (),
+        place: Place = NOWHERE,
+        payload: Any = None,
+    ) -> None:
+        self.signature, self.operands = signature, operands
+        self.place, self.payload = place, payload
+        self.serial = next_serial()
+
+    @property
+    def shape(self) -> Shape:
+        assert isinstance(self.signature.shapes, Shape)
+        return self.signature.shapes
+
+    @property
+    def origin(self) -> Origin:
+        name = getattr(getattr(self.signature.op, "overloadpacket", None), "__name__", "")
+        return Origin(name, self.place.scope, self.place.file, self.place.line)
+
+
+def derived(op: Any, shape: Shape, operands: Sequence[Node], *args: Any) -> Node:
+    """`op(*operands, *args)`, whose result is known to have `shape`."""
+    return Node(signature_of(op, shape, *[OPERAND] * len(operands), *args), operands)
+
+
+NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_NUMBERS = {kind: signature_of("number", Shape(dtype, ())) for kind, dtype in NUMBER_DTYPES.items()}
+
+
+def number(value: float) -> Node:
+    """A Python number that is an input of the graph, so that another value compiles nothing."""
+    return Node(_NUMBERS[type(value)], (), NOWHERE, value)
+
+
+def in_order(results: Iterable[Node]) -> dict[Node, int]:
+    """Numbers every node that `results` need, operands first."""
+    order: dict[Node, int] = {}
+    stack = list(results)[::-1]
+    while stack:
+        node = stack[-1]
+        for operand in node.operands:
+            if operand not in order:
+                stack.append(operand)
+                break
+        else:
+            order.setdefault(stack.pop(), len(order))
+    return order

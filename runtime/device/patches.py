@@ -1,0 +1,124 @@
+"""Where PyTorch assumes that a device is written in C++. docs/device.md lists these for users."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+import torch._tensor_str
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from tvmcast.runtime.device import memory_ops, module, trace
+from tvmcast.runtime.device.schemas import is_ours
+from tvmcast.runtime.errors import DeviceError
+
+_PRIVATE_USE_1 = 20
+# The methods of c10's DeviceGuardImplInterface that return the type, the device or its stream.
+_IDENTITY_METHODS = (0, 1, 2, 5, 6, 7, 8, 9)
+_TABLE_HEAD, _TABLE_LENGTH = 2, 32
+
+
+def _make_guard_native(identity: int) -> None:
+    """PyTorch's guard asks Python for the device type, also in destructors while an exception
+    unwinds, which aborts the process. `identity` is a native function that gives the answer."""
+    registry = (ctypes.c_void_p * (_PRIVATE_USE_1 + 1)).in_dll(
+        ctypes.CDLL("libc10.so"), "_ZN3c104impl26device_guard_impl_registryE"
+    )
+    methods = ctypes.c_void_p.from_address(registry[_PRIVATE_USE_1])
+    head = _TABLE_HEAD * ctypes.sizeof(ctypes.c_void_p)
+    kind = ctypes.c_void_p * (_TABLE_HEAD + _TABLE_LENGTH)
+    table = kind(*kind.from_address((methods.value or 0) - head))
+    for method in _IDENTITY_METHODS:
+        table[_TABLE_HEAD + method] = identity
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
+    methods.value = ctypes.addressof(table) + head
+
+
+def _run_backward_on_the_calling_thread() -> None:
+    """The engine starts its device threads once, perhaps before this device existed."""
+    run = torch.autograd.graph._engine_run_backward
+
+    @functools.wraps(run)
+    def run_here(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_here  # type: ignore[attr-defined]
+
+
+def _allocate_storages_through_tensors() -> None:
+    """The device has no C++ allocator, for which these would reach through a null pointer."""
+    kind, base = torch.UntypedStorage, torch._C.StorageBase
+
+    def create(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if device is None or torch.device(device).type != "tvm":
+            placed = kwargs if device is None else {**kwargs, "device": device}
+            return base.__new__(cls, *args, **placed)
+        (content,) = (*args, *kwargs.values()) or (0,)
+        make = torch.empty if isinstance(content, int) else torch.tensor
+        return make(content, dtype=torch.uint8, device=device).untyped_storage()  # type: ignore[operator]
+
+    def on_device(name: str, replacement: Any) -> None:
+        stock = getattr(kind, name)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return (replacement if self.device.type == "tvm" else stock)(self, *args, **kwargs)
+
+        setattr(kind, name, method)
+
+    def resize(self: Any, nbytes: int) -> Any:
+        if nbytes < self.nbytes():
+            raise DeviceError("a storage on the tvm device cannot shrink")
+        memory_ops.resize_storage(self, nbytes)
+        return self
+
+    def refuse(self: Any, *_: Any) -> None:
+        raise DeviceError("a storage on the tvm device has no host memory; call .cpu() first")
+
+    kind.__new__ = staticmethod(create)  # type: ignore[assignment]
+    on_device("new", lambda self: kind(device=self.device))
+    on_device("resize_", resize)
+    for name in ("_byteswap", "_share_fd_cpu_", "_share_filename_cpu_"):
+        on_device(name, refuse)
+
+
+def _print_from_the_host() -> None:
+    """Formatting would otherwise compile a dozen small graphs."""
+    stock = torch._tensor_str._tensor_str
+
+    def format_values(tensor: torch.Tensor, indent: int) -> str:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        return stock(tensor.detach().cpu() if is_plain and is_ours(tensor) else tensor, indent)
+
+    torch._tensor_str._tensor_str = format_values  # type: ignore[assignment]
+
+
+def _pin_by_copying() -> None:
+    """The device is now the accelerator, which is asked for pinned memory, and needs none."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+
+
+def _before_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        trace.local.trace.note_step()
+
+
+def _after_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        trace.local.trace.run("optimizer.step() ended")
+
+
+def apply(identity: int) -> None:
+    _make_guard_native(identity)
+    _run_backward_on_the_calling_thread()
+    _allocate_storages_through_tensors()
+    _print_from_the_host()
+    _pin_by_copying()
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    torch.accelerator.synchronize = module.synchronize  # type: ignore[assignment]

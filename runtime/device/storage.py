@@ -1,0 +1,200 @@
+"""What a device tensor's storage holds: bytes on the backend, or the node that will give them.
+
+Device tensors are plain tensors, so views, tied weights and writes through either mean what they
+mean on any device. Their data pointers are unique, and point at nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from tvmcast.runtime.device import backend, views
+from tvmcast.runtime.device.backend import BackendData, Region
+from tvmcast.runtime.device.nodes import Node, Shape, derived, next_serial, signature_of
+from tvmcast.runtime.device.views import Layout, Sizes, layout_of
+from tvmcast.runtime.errors import DeviceError, TvmcastError
+
+aten = torch.ops.aten
+_MOST_CACHED_VIEWS = 32
+_ALIGNMENT = 256
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_create_tensor = torch._C._acc.create_empty_tensor
+_wrap_pointer = torch._C._construct_storage_from_data_pointer
+_DEVICE = torch.device("tvm", 0)
+
+
+class Leaf(NamedTuple):
+    """The payload of a tensor that enters a graph."""
+
+    region: Region
+    owner: weakref.ref[Storage] | None = None
+
+    @property
+    def is_weight(self) -> bool:
+        owner = self.owner and self.owner()
+        return owner is not None and owner.is_weight and owner.content is self.region.data
+
+
+class Pending(NamedTuple):
+    """The value of a tensor that fills its storage, and that tensor's layout."""
+
+    node: Node
+    layout: Layout
+
+
+Content = Pending | BackendData | TvmcastError | None
+"""An error stands for a value that could not be computed, and None for one never written."""
+
+_by_address: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+# No process has memory here.
+_next_address = 1 << 60
+
+
+class Storage:
+    __slots__ = ("__weakref__", "content", "history", "is_weight", "nbytes", "trace", "views")
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.content: Content = None
+        self.history: list[tuple[int, Content]] = []
+        """What each pending write replaced, and when, so that a failed step can be undone."""
+        self.views: dict[Layout, Node] = {}
+        self.is_weight = False
+        self.trace: Any = None
+
+    def settle(self, content: Content) -> None:
+        self.content, self.history, self.views, self.trace = content, [], {}, None
+
+    def replace(self, node: Node, layout: Layout, trace: Any) -> None:
+        self.history.append((next_serial(), self.content))
+        self.content, self.views = Pending(node, layout), {layout: node}
+        if self.trace is not trace:
+            self.trace = trace
+            trace.add(self)
+
+    def checked_content(self) -> Pending | BackendData | None:
+        if isinstance(self.content, TvmcastError):
+            raise type(self.content)(f"this tensor has no value, because of: {self.content}")
+        return self.content
+
+    def memory(self) -> Node:
+        """A pending value's elements, in the storage's order."""
+        assert isinstance(self.content, Pending)
+        return views.in_memory_order(self.content.node, self.content.layout[1])
+
+    def read(self, layout: Layout) -> Node:
+        node = self.views.get(layout)
+        if node is None:
+            if len(self.views) >= _MOST_CACHED_VIEWS:
+                self.views = {}
+            node = self.views[layout] = self._view(*layout)
+        return node
+
+    def _view(self, sizes: Sizes, strides: Sizes, offset: int, dtype: torch.dtype) -> Node:
+        content = self.checked_content()
+        if content is None or 0 in sizes:
+            return undefined(Shape(dtype, tuple(sizes)))
+        if isinstance(content, Pending):
+            if content.node.shape.dtype is dtype:
+                return views.read(self.memory(), sizes, strides, offset)
+            self.trace.run("a tensor was viewed as another dtype")
+            return self._view(sizes, strides, offset, dtype)
+        # The offset stays out of the graph, so that walking through a data set compiles once.
+        leaf = Leaf(Region(content, offset * dtype.itemsize), weakref.ref(self))
+        return views.read(input_node(views.frame(sizes, strides, dtype), leaf), sizes, strides, 0)
+
+    def is_filled_by(self, layout: Layout) -> bool:
+        sizes, strides, _, dtype = layout
+        return math.prod(sizes) * dtype.itemsize == self.nbytes and views.is_dense(sizes, strides)
+
+    def write(self, layout: Layout, node: Node, trace: Any) -> None:
+        sizes, strides, offset, dtype = layout
+        if 0 in sizes:
+            return
+        if not self.is_filled_by(layout):
+            whole = self.read(((self.nbytes // dtype.itemsize,), (1,), 0, dtype))
+            node = views.write(whole, node, strides, offset)
+            layout = node.shape.sizes, views.row_major(node.shape.sizes), 0, dtype
+        self.replace(node, layout, trace)
+
+    def data(self, reason: str) -> BackendData | None:
+        """Runs whatever this storage waits for."""
+        if isinstance(self.content, Pending):
+            self.trace.run(reason)
+        content = self.checked_content()
+        assert not isinstance(content, Pending)
+        return content
+
+
+def undefined(shape: Shape) -> Node:
+    return derived(aten.zeros.default, shape, (), shape.sizes)
+
+
+def input_node(shape: Shape, leaf: Leaf) -> Node:
+    return Node(signature_of("input", shape), payload=leaf)
+
+
+def give_address(handle: torch.UntypedStorage, storage: Storage) -> None:
+    """Sizes PyTorch's own storage object, and ties ours to it."""
+    global _next_address
+    address = _next_address
+    _next_address += (storage.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
+    if handle.nbytes():
+        handle._swap_data_ptr_(_wrap_pointer(0, _DEVICE, 0))  # type: ignore[attr-defined]
+    handle._swap_data_ptr_(_wrap_pointer(address, _DEVICE, storage.nbytes))  # type: ignore[attr-defined]
+    handle._tvmcast = _by_address[address] = storage  # type: ignore[attr-defined]
+
+
+def storage_of(tensor: torch.Tensor) -> Storage:
+    handle = tensor.untyped_storage()
+    try:
+        return handle._tvmcast  # type: ignore[attr-defined]
+    except AttributeError:
+        # Serialisation wraps a bare pointer in a new storage.
+        if (found := _by_address.get(handle.data_ptr())) is None:
+            raise DeviceError("this tensor's memory does not belong to the tvm device") from None
+        return found
+
+
+def point_at(
+    tensor: torch.Tensor, handle: torch.UntypedStorage, offset: int, sizes: Sizes, strides: Sizes
+) -> None:
+    """The CPU's kernel only changes metadata, once the storage is large enough."""
+    op = aten.set_.source_Storage_storage_offset
+    op._handle.redispatch_boxed(_CPU, tensor, handle, offset, sizes, strides)
+
+
+def allocate(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> tuple[torch.Tensor, Storage]:
+    is_plain = strides == views.row_major(sizes)
+    tensor = _create_tensor(sizes, dtype)
+    storage = Storage((tensor.numel() if is_plain else views.span(sizes, strides)) * dtype.itemsize)
+    handle = tensor.untyped_storage()
+    give_address(handle, storage)
+    if not is_plain:
+        point_at(tensor, handle, 0, sizes, strides)
+    return tensor, storage
+
+
+def read(tensor: torch.Tensor, layout: Layout | None = None) -> Node:
+    storage = storage_of(tensor)
+    if isinstance(tensor, torch.nn.Parameter):
+        storage.is_weight = True
+    node = storage.read(layout or layout_of(tensor))
+    return derived(aten.neg.default, node.shape, [node]) if tensor.is_neg() else node
+
+
+def converted(node: Node, shape: Shape) -> Node:
+    """`node`, broadcast and cast to `shape`."""
+    if node.shape.dtype is not shape.dtype:
+        cast = Shape(shape.dtype, node.shape.sizes)
+        node = derived(torch.ops.prims.convert_element_type.default, cast, [node], shape.dtype)
+    return views.expanded(node, shape.sizes)
+
+
+def is_computable(*tensors: torch.Tensor) -> bool:
+    dtypes = backend.current().dtypes
+    return all(tensor.dtype in dtypes for tensor in tensors)

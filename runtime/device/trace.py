@@ -1,0 +1,197 @@
+"""The work that a thread has recorded and not yet run: when it runs, and what if it fails."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tvmcast.runtime import metrics
+from tvmcast.runtime.device import backend, graph_cache
+from tvmcast.runtime.device.lowering_context import LoweringContext
+from tvmcast.runtime.device.nodes import Node, in_order, next_serial
+from tvmcast.runtime.device.storage import Content, Leaf, Pending, Storage
+from tvmcast.runtime.errors import DeviceError, KernelError, TvmcastError
+
+MOST_OPS = 4096
+MOST_UPLOADED_BYTES = 512 << 20
+
+lock = threading.RLock()
+"""Held while recording or running."""
+os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def plain_pytorch() -> Iterator[None]:
+    """Keeps the caller's modes away from the ops that the device runs for its own ends."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        _disable_current_modes(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+class _Failure(Exception):
+    def __init__(self, node: Node, error: TvmcastError) -> None:
+        self.node, self.error = node, error
+
+
+def _evaluate(storages: Sequence[Storage], finds_weights: bool) -> None:
+    waiting: dict[Node, list[Storage]] = {}
+    for storage in storages:
+        node = storage.memory()
+        if isinstance(node.payload, Leaf) and node.payload.region.data.nbytes == storage.nbytes:
+            storage.settle(node.payload.region.data)
+        else:
+            waiting.setdefault(node, []).append(storage)
+    if not waiting:
+        return
+    context = LoweringContext(list(waiting), finds_weights)
+    program, sizes = graph_cache.program_for(context)
+    try:
+        results = backend.current().execute(program, context.inputs, context.weights, sizes)
+    except KernelError as error:
+        node = context.node_named(error.origin.node)
+        raise _Failure(node, error.at(node.origin)) from None
+    metrics.count("executions")
+    for sharers, data in zip(waiting.values(), results):
+        for storage in sharers:
+            storage.settle(data)
+
+
+def _undo(storages: Sequence[Storage], failure: _Failure, step_began: int | None) -> None:
+    """Takes back the writes that depend on the failed op, and all those of an optimizer's step."""
+    contents = [c for s in storages for c in (s.content, *(old for _, old in s.history))]
+    tainted = {failure.node}
+    for node in in_order(content.node for content in contents if isinstance(content, Pending)):
+        if not tainted.isdisjoint(node.operands):
+            tainted.add(node)
+
+    def is_tainted(content: Content) -> bool:
+        return isinstance(content, Pending) and content.node in tainted
+
+    for storage in storages:
+        since = failure.node.serial if is_tainted(storage.content) else step_began
+        if since is None:
+            continue
+        content, history = storage.content, storage.history
+        # A tensor that was made since then keeps its first value.
+        while history and history[-1][0] > since and history[-1][1] is not None:
+            content = history.pop()[1]
+        if is_tainted(content):
+            storage.settle(failure.error)
+        elif isinstance(content, Pending):
+            storage.content, storage.views = content, {}
+        else:
+            storage.settle(content)
+
+
+class Trace:
+    def __init__(self) -> None:
+        self._storages: list[weakref.ref[Storage]] = []
+        self._ops: list[Hashable] = []
+        self._uploaded = 0
+        self._is_full = False
+        self._landmark: Hashable = None
+        self._has_backward = False
+        self._step_began: int | None = None
+        _traces.add(self)
+
+    def add(self, storage: Storage) -> None:
+        self._storages.append(weakref.ref(storage))
+
+    def note_upload(self, nbytes: int) -> None:
+        """Pending ops keep their inputs alive."""
+        self._uploaded += nbytes if self._ops else 0
+
+    def note_step(self) -> None:
+        self._step_began = next_serial()
+
+    def note_op(self, node: Node) -> None:
+        """Runs the trace if it has grown too long."""
+        key = node.signature, node.place
+        self._ops.append(key)
+        if torch._C._current_graph_task_id() != -1:
+            self._has_backward = True
+        load = max(len(self._ops) / MOST_OPS, self._uploaded / MOST_UPLOADED_BYTES)
+        if load >= 1:
+            if not self._is_full:
+                self._choose_landmark()
+            if key == self._landmark or self._landmark is None or load >= 2:
+                self.run("the pending graph reached its size limit")
+
+    def _choose_landmark(self) -> None:
+        """Cutting a loop at the same op each time gives the same graph each time."""
+        self._is_full = True
+        repeated = {key: n for key, n in Counter(self._ops).items() if n > 1}
+        if self._landmark not in repeated:
+            self._landmark = min(repeated, key=repeated.__getitem__, default=None)
+
+    def _pending(self) -> list[Storage]:
+        found = dict.fromkeys(reference() for reference in self._storages)
+        return [storage for storage in found if storage is not None and storage.trace is self]
+
+    def run(self, reason: str) -> None:
+        """Computes every live tensor. If an op fails, the others still get their values."""
+        with lock:
+            errors: list[TvmcastError] = []
+            if self._pending():
+                metrics.note_sync(reason)
+                with plain_pytorch():
+                    self._run_all(errors)
+            self._storages, self._ops, self._uploaded = [], [], 0
+            self._is_full, self._has_backward, self._step_began = False, False, None
+        if errors:
+            raise errors[0]
+
+    def _run_all(self, errors: list[TvmcastError]) -> None:
+        count = None
+        while storages := self._pending()[:count]:
+            try:
+                # Weights that have gradients are about to change.
+                _evaluate(storages, finds_weights=not self._has_backward)
+            except _Failure as failure:
+                errors.append(failure.error)
+                _undo(self._pending(), failure, self._step_began)
+            except Warning:
+                raise
+            except Exception as error:
+                # No one op is to blame, so each tensor is tried alone.
+                if len(storages) == 1:
+                    errors.append(_as_own(error))
+                    storages[0].settle(errors[-1])
+                count = 1
+
+
+def _as_own(error: Exception) -> TvmcastError:
+    if isinstance(error, TvmcastError):
+        return error
+    own = DeviceError(f"running the pending graph failed: {type(error).__name__}: {error}")
+    own.__cause__ = error
+    return own
+
+
+_traces: weakref.WeakSet[Trace] = weakref.WeakSet()
+
+
+class _PerThread(threading.local):
+    """Threads that shared a trace would record a different graph each time."""
+
+    def __init__(self) -> None:
+        self.trace = Trace()
+
+
+local = _PerThread()
+
+
+def sync(reason: str) -> None:
+    with lock:
+        for trace in list(_traces):
+            trace.run(reason)
