@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench sweep clean
+.PHONY: demo test lint bench sweep conformance clean
 
 demo: .venv/dev
 	$(BIN)/python examples/sentence_similarity.py
@@ -22,10 +22,19 @@ lint: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/overheads.py)
 
 sweep: .venv/dev
 	TVMCAST_SWEEP=float32,int64,bool,float16,bfloat16 $(BIN)/pytest --numprocesses 2 --timeout 3600 \
-		tests/test_op_database.py tests/test_random_graphs.py
+		tests/test_op_database.py tests/test_random_graphs.py tests/test_training.py
+
+conformance: .venv/dev
+	$(BIN)/python tests/conformance.py $(ARGS)
+
+# TVM's runtime for the aarch64 test, which runs under qemu-user.
+build/aarch64: | .venv/dev
+	$(INSTALL) --no-deps --target $@ --platform manylinux_2_28_aarch64 \
+		$$($(BIN)/pip freeze | grep '^apache-tvm')
 
 clean:
 	rm -rf .venv build dist *.egg-info

@@ -15,6 +15,7 @@ from tvmcast.runtime.policy import Policy
 if TYPE_CHECKING:
     from tvmcast._compile import compile
     from tvmcast._device import device, sync
+    from tvmcast._load import load
     from tvmcast._model import CompiledModel
     from tvmcast.runtime.threads import get_num_threads, set_num_threads
 
@@ -29,6 +30,7 @@ __all__ = [
     "compile",
     "device",
     "get_num_threads",
+    "load",
     "metrics",
     "set_num_threads",
     "set_strict",
@@ -40,6 +42,7 @@ _LAZY = {
     "compile": "tvmcast._compile",
     "CompiledModel": "tvmcast._model",
     "device": "tvmcast._device",
+    "load": "tvmcast._load",
     "sync": "tvmcast._device",
     "get_num_threads": "tvmcast.runtime.threads",
     "set_num_threads": "tvmcast.runtime.threads",

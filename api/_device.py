@@ -7,7 +7,7 @@ import tvm
 
 from tvmcast._backend import CpuBackend
 from tvmcast.compiler import support, targets
-from tvmcast.runtime.device import backend, registration
+from tvmcast.runtime.device import backend, registration, trace
 from tvmcast.runtime.errors import DeviceError
 
 _lock = threading.Lock()
@@ -28,6 +28,4 @@ def device(target: str | tvm.target.Target | None = None) -> torch.device:
 def sync() -> None:
     """Runs all the work that is pending on the device."""
     if backend.is_set():
-        from tvmcast.runtime.device import trace
-
         trace.sync("tvmcast.sync() was called")

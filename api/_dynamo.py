@@ -15,12 +15,14 @@ from torch.fx import Node
 
 from tvmcast._backend import lowered, weight_sources
 from tvmcast._compile import policy_for
-from tvmcast._inputs import allocate, dense, solve
+from tvmcast._inputs import allocate, dense
 from tvmcast._program import Program
 from tvmcast._progress import ProgressBar
 from tvmcast.compiler import partition, targets
 from tvmcast.compiler.sizes import Unsupported, size_of
 from tvmcast.runtime import metrics
+from tvmcast.runtime.constraints import solve
+from tvmcast.runtime.device import random, transfer
 from tvmcast.runtime.device.backend import Computation
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.executable import Function
@@ -53,8 +55,6 @@ def _sizes(value: Any) -> list[Size | None]:
 def _on_host(tensor: torch.Tensor, held: contextlib.ExitStack) -> torch.Tensor:
     if tensor.is_cpu:
         return tensor
-    from tvmcast.runtime.device import transfer
-
     return held.enter_context(transfer.on_host(tensor, "a torch.compile graph needed a value"))
 
 
@@ -94,8 +94,6 @@ class _CompiledSegment:
     def _seed(self) -> torch.Tensor:
         if not self._draws_on_device:
             return torch.randint(2**62, (), device="cpu")
-        from tvmcast.runtime.device import random
-
         return torch.tensor(random.next_seed(), device="cpu")
 
     def __call__(self, value_of: Callable[[Node], Any], sizes: Mapping[str, int]) -> list[Any]:

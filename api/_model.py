@@ -2,18 +2,20 @@
 
 import os
 import statistics
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from tvmcast._inputs import InputChecker, allocate, dense, require_separate
+from tvmcast import _export
+from tvmcast._inputs import allocate, as_bytes, dense
 from tvmcast._program import Program
 from tvmcast._reports import Explanation, KernelTime, Profile
 from tvmcast.compiler import codegen, sizes, structure
 from tvmcast.compiler.capture import Captured, as_tensor
+from tvmcast.runtime.calls import StateLock, require_separate
+from tvmcast.runtime.constraints import ShapeChecker
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.executable import Constants, Function
 from tvmcast.runtime.symbolic import evaluate
@@ -46,25 +48,31 @@ class CompiledModel:
         plan = self._main.plan
         self._outputs = [(spec.shape, getattr(torch, spec.dtype)) for spec in plan.outputs]
         self._state = [captured.weights[node].detach().clone() for node in state]
-        self._state_locks: dict[int, threading.Lock] = {}
+        self._lock = StateLock(is_needed=bool(state))
         operands = [*captured.inputs, *state]
         self._writes = [
             (operands.index(node), at)
             for at, node in enumerate(captured.mutations, start=len(captured.outputs))
         ]
+        self._in_place = set(self._writes) & set(plan.in_place)
         specs = [spec._replace(name=name) for spec, name in zip(plan.inputs, self._names)]
-        self._check = InputChecker(specs, sizes.constraints(captured.program, specs))
+        self._shapes = ShapeChecker(specs, sizes.constraints(captured.program, specs))
+        self._dtypes = [getattr(torch, spec.dtype) for spec in specs]
         examples = captured.arguments.examples
-        self._check([as_tensor(value, name) for name, value in examples.items()])
+        self._example_sizes = self._check([as_tensor(x, name) for name, x in examples.items()])
         examples.clear()
+
+    def _check(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
+        for tensor, name, dtype in zip(tensors, self._names, self._dtypes):
+            if tensor.dtype is not dtype:
+                raise ArgumentError(
+                    f"argument '{name}': expected dtype {dtype}, got {tensor.dtype}"
+                )
+        return self._shapes.sizes(tuple(tensor.shape for tensor in tensors))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._arguments.tensors(args, kwargs)
-        if self._state:
-            # A forked child gets a lock of its own, in case this one was held.
-            with self._state_locks.setdefault(os.getpid(), threading.Lock()):
-                results = self._run(given, self._runnable(), writes=True)
-        else:
+        with self._lock.held():
             results = self._run(given, self._runnable(), writes=True)
         if given and all(isinstance(value, np.ndarray) for value in given):
             return structure.put_together(self._output_template, map(_to_numpy, results))
@@ -79,19 +87,23 @@ class CompiledModel:
         known = self._check(tensors)
         for operand, _ in self._writes:
             if operand < len(tensors):
-                require_separate(tensors, self._names, operand)
+                require_separate(list(map(as_bytes, tensors)), self._names, operand)
         inputs = [*map(dense, tensors), *map(dense, self._state)]
         if self._takes_seed:
             inputs.append(torch.randint(2**62, (), device="cpu"))
+        # A cache that the model updates is not copied.
+        reused = {at: inputs[operand] for operand, at in self._in_place} if writes else {}
         results = [
-            allocate([evaluate(size, known) for size in shape], dtype)
-            for shape, dtype in self._outputs
+            reused[at] if at in reused else allocate([evaluate(n, known) for n in shape], dtype)
+            for at, (shape, dtype) in enumerate(self._outputs)
         ]
         run(known, [tensor.data_ptr() for tensor in (*inputs, *results)])
         for operand, result in self._writes if writes else ():
             written = [*given, *self._state][operand]
             if isinstance(written, np.ndarray):
                 written[...] = results[result].numpy()
+            elif written is results[result]:
+                torch.autograd.graph.increment_version(written)
             else:
                 written.detach().copy_(results[result])
         return results
@@ -126,6 +138,21 @@ class CompiledModel:
         return Profile(
             tuple(KernelTime(name, at, statistics.median(times)) for (name, _), at, times in calls)
         )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an artifact, which `tvmcast.load` runs without PyTorch or a compiler."""
+        interface = {
+            "parameters": self._arguments.names._asdict(),
+            **_export.structures(self._arguments.templates, self._output_template),
+            "inputs": [spec.to_json() for spec in self._shapes.specs],
+            **self._shapes.constraints.to_json(),
+            "example_sizes": self._example_sizes,
+            "writes": self._writes,
+            "takes_seed": self._takes_seed,
+        }
+        with self._lock.held():
+            state = [dense(tensor).clone() for tensor in self._state]
+        _export.save(path, self._program, self._main.constants, state, interface)
 
     def __repr__(self) -> str:
         policy = self._program.precision.policy

@@ -23,6 +23,10 @@ class Program:
         self.stages = pipeline.Stages(self._graph, self.precision, self.target.on_host())
         self.executable, self.code = pipeline.build(self.stages, progress)
 
+    def stages_for_target(self) -> pipeline.Stages:
+        is_same = self.stages.target is self.target
+        return self.stages if is_same else pipeline.Stages(self._graph, self.precision, self.target)
+
     def prepare(self, weights: Sequence[int], progress: ProgressBar) -> Constants:
         """Builds again if it turns out that a weight does not fit float16."""
         while True:

@@ -1,8 +1,10 @@
 """Each way of running a case, as a function from the case to a call without arguments."""
 
 import contextlib
+import copy
 import functools
 import io
+import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +31,17 @@ def ours(case: Case, precision: str) -> Run:
     return lambda: compiled(*case.args)
 
 
+def on_device(case: Case) -> Run:
+    device = tvmcast.device()
+    model = copy.deepcopy(case.model).to(device)
+    return lambda: [result.cpu() for result in model(*(x.to(device) for x in case.args))]
+
+
+def through_dynamo(case: Case, freeze: bool) -> Run:
+    compiled = torch.compile(case.model, backend="tvmcast", options={"freeze": freeze})
+    return lambda: compiled(*case.args)
+
+
 def inductor(case: Case) -> Run:
     torch._inductor.config.freezing = True
     compiled = torch.compile(case.model, dynamic=False)
@@ -39,6 +52,7 @@ def inductor(case: Case) -> Run:
 def _onnx_file(case: Case) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "model.onnx"))
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         with contextlib.redirect_stdout(io.StringIO()):
             torch.onnx.export(case.model, case.args, path, verbose=False)
         yield path
@@ -55,7 +69,7 @@ def onnx_runtime(case: Case) -> Run:
     return lambda: session.run(None, feeds)
 
 
-def openvino(case: Case) -> Run:
+def openvino(case: Case, compresses: bool = False) -> Run:
     import openvino
 
     settings = {
@@ -64,6 +78,8 @@ def openvino(case: Case) -> Run:
         "PERFORMANCE_HINT": "LATENCY",
     }
     with _onnx_file(case) as path:
+        if compresses:
+            openvino.save_model(openvino.convert_model(path), path := f"{path}.xml")
         request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     feeds = [x.numpy() for x in case.args]
     return lambda: list(request.infer(feeds, share_inputs=True).values())
@@ -74,9 +90,13 @@ ENGINES: dict[str, Callable[[Case], Run]] = {
     "tvmcast": functools.partial(ours, precision="float32"),
     "tvmcast-fp16": functools.partial(ours, precision="float16"),
     "tvmcast-bf16": functools.partial(ours, precision="bfloat16"),
+    "tvmcast-device": on_device,
+    "tvmcast-dynamo": functools.partial(through_dynamo, freeze=False),
+    "tvmcast-frozen": functools.partial(through_dynamo, freeze=True),
     "inductor": inductor,
     "onnxruntime": onnx_runtime,
     "openvino": openvino,
+    "openvino-fp16": functools.partial(openvino, compresses=True),
     "autocast-fp16": functools.partial(eager_autocast, dtype=torch.float16),
     "autocast-bf16": functools.partial(eager_autocast, dtype=torch.bfloat16),
 }

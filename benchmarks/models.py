@@ -21,7 +21,6 @@ TEXT = (
 class Case:
     model: nn.Module
     args: tuple[torch.Tensor, ...]
-    dynamic_shapes: Any = None
 
 
 class Outputs(nn.Module):
@@ -64,9 +63,30 @@ def image(size: int = 224) -> torch.Tensor:
     return functional.interpolate(coarse, size=size, mode="bicubic")
 
 
-def minilm(count: int) -> Case:
-    model = pretrained(transformers.AutoModel, MINILM)
-    return Case(Outputs(model, ("input_ids", "attention_mask")).eval(), tokens(MINILM, count))
+def minilm(count: int, batch: int = 1) -> Case:
+    model = Outputs(pretrained(transformers.AutoModel, MINILM), ("input_ids", "attention_mask"))
+    return Case(model.eval(), tuple(x.repeat(batch, 1) for x in tokens(MINILM, count)))
+
+
+def whisper() -> Case:
+    encoder = pretrained(transformers.WhisperModel, "openai/whisper-tiny").encoder
+    spectrogram = functional.interpolate(image(80)[:, 0], size=3000) / 2
+    return Case(Outputs(encoder, ("input_features",)).eval(), (spectrogram,))
+
+
+def mobilenet() -> Case:
+    torch.manual_seed(0)
+    model = transformers.MobileNetV2ForImageClassification(
+        transformers.MobileNetV2Config(num_labels=1000)
+    )
+    # Statistics from a real pass, without which the activations shrink to subnormals.
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum, layer.weight.data = 1.0, torch.full_like(layer.weight, 0.5)
+            layer.bias.data.fill_(1)
+    with torch.no_grad():
+        model.train()(torch.cat([image(), -image()]))
+    return Case(Outputs(model, ("pixel_values",)).eval(), (image(),))
 
 
 def vision(kind: Any, name: str) -> Case:
@@ -151,9 +171,14 @@ PRETRAINED: dict[str, Callable[[], Case]] = {
     "gpt2": gpt2,
     "dinov2-small": lambda: vision(transformers.AutoModel, "facebook/dinov2-small"),
 }
+WIDER: dict[str, Callable[[], Case]] = {
+    "minilm-128x16": lambda: minilm(128, 16),
+    "whisper-tiny": whisper,
+    "mobilenet-v2": mobilenet,
+}
 SEEDED: dict[str, Callable[[], Case]] = {
     "unet": lambda: seeded(UNet, 1, 3, 128, 128),
     "lstm": lambda: seeded(lambda: nn.LSTM(128, 256, 2, batch_first=True), 4, 64, 128),
     "llama-block": lambda: seeded(LlamaBlock, 1, 128, 512),
 }
-CASES = PRETRAINED | SEEDED
+CASES = PRETRAINED | WIDER | SEEDED

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from tvmcast.compiler import structure
 from tvmcast.compiler.arguments import Arguments, parameter_names
+from tvmcast.runtime.calls import ParameterNames
 from tvmcast.runtime.errors import ArgumentError, CaptureError, TvmcastError
 from tvmcast.runtime.origin import is_users_file
 
@@ -128,7 +129,7 @@ def _dynamic_dims(template: structure.Template, spec: Any, name: str) -> Iterato
 
 
 def _flat_dynamic_shapes(arguments: Arguments, dynamic_shapes: Any) -> list[dict[int, Any]]:
-    names, rest = list(arguments.templates), arguments.rest
+    names, rest = list(arguments.templates), arguments.names.rest
     if isinstance(dynamic_shapes, Mapping):
         specs = dict(dynamic_shapes)
     elif isinstance(dynamic_shapes, list | tuple):
@@ -266,7 +267,7 @@ def _from_program(
     traced_args, traced_kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     signature = program.module_call_graph[0].signature
     names = list(getattr(signature, "forward_arg_names", None) or ())
-    arguments = Arguments((names, "args"), traced_args, traced_kwargs)
+    arguments = Arguments(ParameterNames(names), traced_args, traced_kwargs)
     arguments.examples = dict(zip(arguments.examples, arguments.tensors(args, kwargs)))
     with _tracing():
         own = copy.copy(program)

@@ -77,9 +77,8 @@ def _build(
     functions = {name: graphs.pop(name) for name in _FUNCTIONS}
     progress.start("building kernels", len(graphs))
     kernels = codegen.build_kernels(graphs, target, in_memory, progress.advance)
-    symbols = {name: graph.size_symbols() for name, graph in graphs.items()}
     parallel = {name for name, kernel in kernels.items() if kernel.is_parallel}
-    plans = {name: plan_memory(graph, symbols, parallel) for name, graph in functions.items()}
+    plans = {name: plan_memory(graph, graphs, parallel) for name, graph in functions.items()}
     return plans, list(kernels.values())
 
 

@@ -4,11 +4,14 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
 from torch._guards import detect_fake_mode
 
+from tvmcast.runtime.constraints import Condition, Constraints
+from tvmcast.runtime.errors import ArtifactError
 from tvmcast.runtime.plan import TensorSpec
 from tvmcast.runtime.symbolic import Size, Symbol, maximum, minimum, symbols
 
@@ -69,22 +72,41 @@ def size_of(value: int | torch.SymInt) -> Size:
     return from_sympy(value.node.expr) if isinstance(value, torch.SymInt) else int(value)
 
 
+def _margin(condition: sympy.Basic) -> Size:
+    """A size that is positive exactly where `condition` holds."""
+    if condition.func in (sympy.And, sympy.Or):
+        fold = minimum if condition.func is sympy.And else maximum
+        return functools.reduce(fold, map(_margin, condition.args))
+    if not condition.is_Relational:
+        raise Unsupported(str(condition))
+    (a, b), (c, d) = map(_ratio, condition.args)
+    gap = c * b - a * d
+    apart = maximum(gap, -gap)
+    margins = {"<": gap, "<=": gap + 1, ">": -gap, ">=": 1 - gap, "!=": apart, "==": 1 - apart}
+    return margins[condition.rel_op]
+
+
 @dataclass(frozen=True)
-class Constraints:
-    """The sizes for which a trace is the model."""
+class _InexactCondition(Condition):
+    expr: sympy.Basic
 
-    ranges: Mapping[str, tuple[int, float]]
-    conditions: tuple[sympy.Basic, ...]
+    def _is_met(self, sizes: Mapping[str, int]) -> bool:
+        return bool(
+            self.expr.xreplace({s: sympy.Integer(sizes[s.name]) for s in self.expr.free_symbols})
+        )
 
-    def violated(self, sizes: Mapping[str, int]) -> sympy.Basic | None:
-        for condition in self.conditions:
-            values = {symbol: sizes[symbol.name] for symbol in condition.free_symbols}
-            # PyTorch traces as if no size were 0 or 1, and lets the trace stand for those too.
-            if condition.func is sympy.Eq or all(value > 1 for value in values.values()):
-                integers = {symbol: sympy.Integer(value) for symbol, value in values.items()}
-                if not condition.xreplace(integers):
-                    return condition
-        return None
+    def to_json(self) -> dict[str, Any]:
+        raise ArtifactError(
+            f"an artifact cannot check {self.text}, which is not integer arithmetic"
+        )
+
+
+def _condition(expr: sympy.Basic) -> Condition:
+    waived_by = () if expr.func is sympy.Eq else tuple(sorted(s.name for s in expr.free_symbols))
+    try:
+        return Condition(str(expr), _margin(expr), waived_by)
+    except Unsupported:
+        return _InexactCondition(str(expr), 0, waived_by, expr)
 
 
 def constraints(program: torch.export.ExportedProgram, inputs: Sequence[TensorSpec]) -> Constraints:
@@ -95,7 +117,10 @@ def constraints(program: torch.export.ExportedProgram, inputs: Sequence[TensorSp
     )
     shape_env = mode.shape_env if mode else None
     bounds = {
-        symbol.name: (int(bound.lower) if bound.lower > 2 else 0, float(bound.upper))
+        symbol.name: (
+            int(bound.lower) if bound.lower > 2 else 0,
+            int(bound.upper) if bound.upper < 2**62 else None,
+        )
         for symbol, bound in program.range_constraints.items()
         if symbol.is_Symbol and symbol.name in names
     }
@@ -113,4 +138,4 @@ def constraints(program: torch.export.ExportedProgram, inputs: Sequence[TensorSp
         and {symbol.name for symbol in condition.free_symbols} <= names
         and not (condition.func is sympy.Ne and condition.args[1] == 1)
     ]
-    return Constraints(bounds, tuple(kept))
+    return Constraints(bounds, tuple(map(_condition, kept)))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from tvmcast.runtime.calls import require_constant
 from tvmcast.runtime.errors import ArgumentError
 
 TENSORS = (torch.Tensor, np.ndarray)
@@ -91,18 +92,6 @@ def put_together(template: Template, leaves: Iterator[Any]) -> Any:
     return template.rebuild([put_together(child, leaves) for child in template.children])
 
 
-def _is_same(expected: Any, value: Any) -> bool:
-    if expected is value:
-        return True
-    if type(expected) is not type(value):
-        return False
-    return repr(expected) == repr(value) if isinstance(value, float) else bool(expected == value)
-
-
-def _describe(value: Any) -> str:
-    return "a tensor" if isinstance(value, TENSORS) else f"{value!r:.80}"
-
-
 def match(template: Template, value: Any, name: str, leaves: list[Any]) -> None:
     """Adds the tensors of `value` to `leaves`, or says how it differs from the template."""
     if isinstance(template, Slot):
@@ -110,11 +99,7 @@ def match(template: Template, value: Any, name: str, leaves: list[Any]) -> None:
             raise ArgumentError(f"argument '{name}': expected a tensor, got {type(value).__name__}")
         leaves.append(value)
     elif isinstance(template, Constant):
-        if not _is_same(template.value, value):
-            raise ArgumentError(
-                f"argument '{name}': expected {_describe(template.value)}, which was compiled in, "
-                f"got {_describe(value)}. Compile again for the new value, or make it a tensor"
-            )
+        require_constant(template.value, value, name)
     else:
         both_sequences = {template.kind, type(value)} <= {list, tuple}
         opened = _open(value) if both_sequences or type(value) is template.kind else None

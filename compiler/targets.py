@@ -10,6 +10,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from tvmcast.passes.cpu.machine import Machine
+from tvmcast.runtime import cpu_features
 from tvmcast.runtime.errors import TargetError
 
 _X86 = "x86_64-linux-gnu"
@@ -19,7 +20,8 @@ _PORTABLE: dict[str, dict[str, object]] = {
     "llvm:x86-64-v4": {"mtriple": _X86, "mcpu": "x86-64-v4"},
     "llvm:aarch64": {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
 }
-_VALID = ", ".join(["llvm", *_PORTABLE]) + ", or a tvm.target.Target of kind llvm"
+NAMES = ("llvm", *_PORTABLE)
+_VALID = ", ".join(NAMES) + ", or a tvm.target.Target of kind llvm"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class CpuTarget:
     def key(self) -> str:
         """All that the generated code depends on."""
         return f"{self.tvm_target} {self.machine}"
+
+    def required_features(self) -> list[str]:
+        return sorted(self.features & cpu_features.EMITTED)
 
     def on_host(self) -> "CpuTarget":
         """A target that runs here, with this one's tiles and layouts."""

@@ -131,6 +131,15 @@ class _Partition:
 
 def _own_results(graph: Graph) -> Graph:
     """Makes every result a value of its own, which a kernel writes to the caller's memory."""
+    transposed = {node for node in graph.results if node.op == "permute"}
+    for node in graph.nodes():
+        if node.op not in ops.ELEMENTWISE:
+            transposed.difference_update(node.args)
+
+    def transposed_once(node: Node, args: tuple[Node, ...]) -> Node:
+        return ops.copy(node.with_args(*args)) if node in transposed else node.with_args(*args)
+
+    graph = graph.map(transposed_once)
     results: dict[Node, None] = {}
     for node in graph.results:
         with coming_from(node.origin):

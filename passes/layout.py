@@ -60,6 +60,9 @@ def _reshape_before_permute(node: Node) -> Node | None:
 
 def choose_layouts(graph: Graph) -> Graph:
     depths: dict[Node, int] = {}
+    in_given_layout: set[Node] = set()
+    choosy = [node for node in graph.nodes() if node.op in ("conv", "pool", "attention")]
+    before_choosy = {node.origin for node in topological(choosy)}
 
     def depth(node: Node) -> int:
         """How many ops lie between the inputs and `node`; -1 if it does not depend on them."""
@@ -68,6 +71,10 @@ def choose_layouts(graph: Graph) -> Graph:
                 deepest = max((depths[arg] for arg in new.args), default=-1)
                 is_step = deepest >= 0 and new.op not in ops.VIEWS
                 depths[new] = 0 if new.op == "input" else deepest + is_step
+                sources = [arg for arg in new.args if arg.shape == new.shape]
+                follows = new.op in ops.ELEMENTWISE and in_given_layout.issuperset(sources)
+                if new.op == "input" or (follows and sources):
+                    in_given_layout.add(new)
         return depths[node]
 
     def follow_latest(node: Node) -> Node | None:
@@ -75,6 +82,9 @@ def choose_layouts(graph: Graph) -> Graph:
         whole = [arg for arg in node.args if node.op == "concat" or arg.shape == node.shape]
         latest = max(whole, key=depth, default=None)
         if latest is None or latest.op != "permute" or depth(latest) < 0:
+            return None
+        # As when an optimizer updates a weight: the result is wanted in the input's layout.
+        if node.origin not in before_choosy and not in_given_layout.isdisjoint(whole):
             return None
         return _in_layout(node, latest.attrs["axes"])
 

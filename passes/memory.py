@@ -18,13 +18,23 @@ def _best_slot(free: list[int], slots: list[Size], size: Size) -> int:
     return min(rooms, key=lambda slot: (rooms[slot] < needed, abs(rooms[slot] - needed)))
 
 
-def plan_memory(graph: Graph, kernel_symbols: Mapping[str, list[str]], parallel: set[str]) -> Plan:
+def _overwritten(kernel: Graph) -> int | None:
+    """The operand of a scatter that its result may take the place of."""
+    (root,) = kernel.results
+    if root.op != "scatter" or (base := root.args[0]).op != "input":
+        return None
+    is_free = kernel.use_counts()[base] == 1 and base.dtype == root.dtype
+    return kernel.params.index(base) if is_free else None
+
+
+def plan_memory(graph: Graph, kernels: Mapping[str, Graph], parallel: set[str]) -> Plan:
     """Plans a function that only calls kernels, of which those in `parallel` use threads.
 
     A kernel takes its operands, its result, and then its size symbols.
     """
     calls = [node for node in graph.nodes() if node.op == "call"]
     names = [node.attrs["kernel"] for node in calls]
+    kernel_symbols = {name: kernels[name].size_symbols() for name in set(names)}
     symbols = sorted({symbol for name in names for symbol in kernel_symbols[name]})
     inputs = [node for node in graph.params if node.op == "input"]
     constants = [node for node in graph.params if node.op == "weight"]
@@ -35,8 +45,12 @@ def plan_memory(graph: Graph, kernel_symbols: Mapping[str, list[str]], parallel:
     uses = graph.use_counts()
     slots: list[Size] = []
     free: list[int] = []
-    planned = []
+    planned, in_place = [], []
     for node, name in zip(calls, names):
+        at = _overwritten(kernels[name])
+        base = None if at is None else node.args[at]
+        if base in inputs and uses[base] == 1 and node in graph.results:
+            in_place.append((inputs.index(base), graph.results.index(node)))
         if node not in position:
             size = _spec(node, name).nbytes
             if not free:
@@ -60,5 +74,6 @@ def plan_memory(graph: Graph, kernel_symbols: Mapping[str, list[str]], parallel:
         slots=tuple(slots),
         calls=tuple(planned),
         origins=tuple(node.origin for node in calls),
+        in_place=tuple(in_place),
         parallel=not parallel.isdisjoint(names),
     )

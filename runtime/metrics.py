@@ -60,7 +60,7 @@ _fallbacks: Counter[str] = Counter()
 _compile_reasons: deque[Event] = deque(maxlen=_KEPT_EVENTS)
 _sync_reasons: deque[Event] = deque(maxlen=_KEPT_EVENTS)
 _compiles_by_line: Counter[tuple[str, int]] = Counter()
-_warned: set[str] = set()
+_warned: set[object] = set()
 _strict = os.environ.get("TVMCAST_STRICT", "0") not in ("", "0")
 
 
@@ -95,6 +95,12 @@ def set_strict(enabled: bool) -> None:
     _strict = bool(enabled)
 
 
+def _is_news(subject: object) -> bool:
+    known = len(_warned)
+    _warned.add(subject)
+    return len(_warned) > known
+
+
 def count(name: str) -> None:
     with _lock:
         _counts[name] += 1
@@ -106,12 +112,20 @@ def note_sync(reason: str) -> None:
         _sync_reasons.append(event)
 
 
+def note_reuse() -> None:
+    """A line whose graphs are mostly reused is not recompiling."""
+    with _lock:
+        _counts["cache_hits"] += 1
+        if _compiles_by_line[line := users_line()]:
+            _compiles_by_line[line] -= 1
+
+
 def note_compile(reason: str, may_be_a_loop: bool = True) -> None:
     event = Event(reason, *users_line())
     with _lock:
         _compile_reasons.append(event)
         _compiles_by_line[event[1:]] += may_be_a_loop
-        is_due = may_be_a_loop and _compiles_by_line[event[1:]] == _SUSPICIOUS_COMPILES
+        is_due = _compiles_by_line[event[1:]] >= _SUSPICIOUS_COMPILES and _is_news(event[1:])
     if is_due:
         message = (
             f"this line keeps recompiling: {_SUSPICIOUS_COMPILES} graphs so far, the last because "
@@ -126,8 +140,7 @@ def note_fallback(op: str, reason: str, strict: bool = False) -> None:
         raise UnsupportedOpError(f"{op} would fall back to PyTorch, and strict is on: {reason}")
     with _lock:
         _fallbacks[op] += 1
-        is_first = op not in _warned
-        _warned.add(op)
+        is_first = _is_news(op)
     if is_first:
         message = f"{op} falls back to PyTorch on the CPU: {reason}"
         warnings.warn_explicit(message, FallbackWarning, *users_line())

@@ -12,6 +12,8 @@ from tvmcast.runtime.errors import ArtifactError
 
 ABI_VERSION = 1
 """Of the table that kernels read, and of the thread pool's team."""
+TVM_VERSION = "0.27.0.post1"
+"""The one that pyproject.toml pins, whose bytecode and calling convention we load."""
 RUNTIME_LIBRARY = "libtvm_runtime.so"
 _BYTECODE = "relax.VMExecutable"
 

@@ -48,6 +48,8 @@ class Plan:
     """Each kernel in order, with the table positions of its arguments."""
     origins: tuple[Origin, ...]
     """For each call, the op that its kernel was built around."""
+    in_place: tuple[tuple[int, int], ...]
+    """The (input, output) pairs that may have one address, which saves a copy."""
     parallel: bool
 
     def to_json(self) -> dict[str, Any]:
@@ -67,5 +69,6 @@ class Plan:
             tuple(map(symbolic.from_json, document["slots"])),
             tuple((name, tuple(positions)) for name, positions in document["calls"]),
             tuple(Origin(*origin) for origin in document["origins"]),
+            tuple((given, made) for given, made in document["in_place"]),
             document["parallel"],
         )

@@ -105,16 +105,18 @@ class Policy:
             return self.rules[origin.op], f"on the {self.rules[origin.op]} list"
         return "follow", "follows its inputs"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the policy as JSON."""
-        document = {
+    def _document(self) -> dict[str, Any]:
+        return {
             "version": FORMAT_VERSION,
             "dtype": self.dtype,
             "storage": self.storage,
             "overrides": [{"match": match, "rule": rule} for match, rule in self.overrides],
             "rules": dict(sorted(self.rules.items())),
         }
-        Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the policy as JSON."""
+        Path(path).write_text(json.dumps(self._document(), indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Policy:

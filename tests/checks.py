@@ -57,3 +57,12 @@ def run_script(source, timeout=180):
     finished = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.strip()
+
+
+def on_host(value):
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), value)
+
+
+def graphs_needed():
+    """How many graphs were not in memory since the metrics were reset, whatever the disk holds."""
+    return len(tvmcast.metrics().compile_reasons)

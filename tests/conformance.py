@@ -89,11 +89,9 @@ def gradients(op, sample):
     return torch.autograd.grad(results, operands, weights, allow_unused=True)
 
 
-def compare(op, sample, actual, expected):
+def compare(op, run, sample, actual, expected):
     if not op_samples.is_named(op, op_samples.RANDOM + op_samples.UNINITIALISED + RACY):
-        op_samples.assert_agree(
-            actual, expected, lambda: op_samples.call(op, op_samples.widened(sample))
-        )
+        op_samples.assert_agree(actual, expected, lambda: run(op, op_samples.widened(sample)))
         return
     for got, want in zip(tensors(actual), tensors(expected), strict=True):
         assert (got.cpu().shape, got.dtype) == (want.shape, want.dtype)
@@ -124,8 +122,8 @@ def run_case(name, mode):
     fallbacks = sorted(tvmcast.metrics().fallbacks)
     try:
         for (sample, expected), actual in zip(known, results):
-            compare(op, sample, actual, expected)
-    except (AssertionError, ValueError) as error:
+            compare(op, run, sample, actual, expected)
+    except (AssertionError, ValueError, RuntimeError) as error:
         return "wrong", " ".join(str(error).split())[:300]
     return ("fallback", " ".join(fallbacks)) if fallbacks else ("native", "")
 
@@ -199,9 +197,10 @@ def page(results):
     others = [f"**{mode}:** {listed(mode, 'fallback')}" for mode in MODES[1:]]
     sections = [
         "# Op support",
-        f"`make conformance` writes this page. It runs {SAMPLES} samples, spread over each entry of "
-        f"the op database of PyTorch {torch.__version__}, on the device against the CPU. Random ops "
-        "are compared by shape, dtype and distribution, and gradients are in float32.",
+        f"`make conformance` writes this page. It runs {SAMPLES} samples, spread over each entry "
+        f"of the op database of PyTorch {torch.__version__}, on the device against the CPU. Random "
+        "ops are compared by shape, dtype and distribution, and gradients are in float32. A float "
+        "result must be near the CPU's, in the same dtype or in float64.",
         "A *native* entry matches the CPU with TVM kernels alone. A *fallback* entry matches, but "
         "PyTorch ran some op in it; `tvmcast.compile` has no fallback, and refuses that op.",
         table(["entries", *kinds], totals),

@@ -3,10 +3,26 @@ import os
 import pytest
 import torch
 
+import tvmcast
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["TVMCAST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """The device, with fresh metrics."""
+    device = tvmcast.device()
+    tvmcast.sync()
+    tvmcast.metrics(reset=True)
+    return device
 
 
 @pytest.fixture

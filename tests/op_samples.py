@@ -50,8 +50,8 @@ def _assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
-def assert_agree(actual, expected, in_float32=None):
-    """Some of eager's 16-bit kernels round every step. There, its float32 result is right too."""
+def assert_agree(actual, expected, precise):
+    """Where eager's own rounding is the larger, its `precise()` result in float64 is right too."""
     pairs = zip(*map(pytree.tree_leaves, (actual, expected)), strict=True)
     for at, (got, want) in enumerate(pairs):
         if not isinstance(want, torch.Tensor):
@@ -63,14 +63,15 @@ def assert_agree(actual, expected, in_float32=None):
         try:
             _assert_close(got, want)
         except AssertionError:
-            if in_float32 is None or want.dtype not in (torch.float16, torch.bfloat16):
+            if not want.is_floating_point():
                 raise
-            _assert_close(got, pytree.tree_leaves(in_float32())[at].to(want.dtype))
+            _assert_close(got, pytree.tree_leaves(precise())[at].detach().to(want.dtype))
 
 
 def widened(sample):
     def widen(x):
-        return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x.clone()
+        wide = x.detach().double() if x.is_floating_point() else x
+        return wide.clone().requires_grad_(x.requires_grad)
 
     return pytree.tree_map_only(torch.Tensor, widen, sample)
 

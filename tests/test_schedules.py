@@ -25,6 +25,8 @@ CASES = {
     "transposed matmul": (lambda: lambda a, b: a.t() @ b.t(), (45, 70), (37, 45)),
     "conv1d": (lambda: nn.Conv1d(5, 19, 5, stride=3, dilation=2, padding=4), (2, 5, 77)),
     "conv2d": (lambda: nn.Conv2d(7, 35, (3, 2), stride=(2, 1), padding=1), (2, 7, 15, 13)),
+    "winograd": (lambda: nn.Conv2d(50, 51, 3, padding=(1, 0)), (2, 50, 9, 13)),
+    "transposition": (lambda: lambda x: (x.permute(2, 0, 1).exp(), x.mT.half()), (3, 37, 45)),
     "conv3d": (lambda: nn.Conv3d(3, 5, 3, padding="same"), (1, 3, 5, 6, 7)),
     "grouped": (lambda: nn.Conv2d(12, 18, 3, groups=3, dilation=2), (1, 12, 11, 11)),
     "depthwise": (lambda: nn.Conv2d(21, 21, 5, 2, 2, groups=21), (2, 21, 19, 23)),

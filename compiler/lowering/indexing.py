@@ -182,6 +182,10 @@ def _index_update(
 def _masked_scatter(call: Call, x: Node, mask: Node, source: Node) -> Node:
     flat = ops.reshape(ops.broadcast(mask, call.shape), [ops.broadcast(x, call.shape).numel])
     counts = ops.scan("add", ops.cast(flat, "int64"), 0)
+    if 0 in source.shape:
+        unused = apply("eq", counts, 0)
+        call.effects.keep(ops.check(unused, unused, "IndexError", "the source has no elements"))
+        return x
     positions = checked(call, apply("maximum", ops.sub(counts, 1), 0), source.numel)
     taken = ops.take(ops.reshape(source, [source.numel]), 0, positions)
     return ops.where(mask, ops.reshape(taken, call.shape), x)

@@ -32,7 +32,7 @@ class Kernel(Loops):
         (self.root,) = graph.results
         heavy = next((n for n in self.nodes if n.op in ("gemm", "attention", "recurrent")), None)
         super().__init__(machine.lanes(heavy.dtype if heavy else "float32"))
-        self.access_cost = 0
+        self.access_cost = self.gathers = 0
         self.given: dict[Node, Value] = {}
         """The anchor's values at the position that is being computed."""
         self.parameters = [tirx.Var("table", "int64"), tirx.Var("call", "int64")]
@@ -44,10 +44,12 @@ class Kernel(Loops):
             self.parameters.append(tirx.Var(f"{name}_at", "int64"))
             return table.load(Value(self, self.parameters[-1], "int64"))
 
+        self.addresses: dict[Node, Value] = {}
         self.buffers: dict[Node, Buffer] = {}
         for node in (*graph.params, self.root):
             name = "out" if node is self.root else node.attrs["name"]
-            self.buffers[node] = self.memory(name, argument(name), node.dtype)
+            self.addresses[node] = argument(name)
+            self.buffers[node] = self.memory(name, self.addresses[node], node.dtype)
         for name in graph.size_symbols():
             self.define(Symbol(name), argument(name))
 
@@ -75,6 +77,7 @@ class Kernel(Loops):
         return self.constant(ops.identity(combine, dtype), dtype)
 
     def _scattered(self, position: Size) -> Value:
+        self.gathers += 1
         self.access_cost += _SCATTERED_COST + _DIVISION_COST * self.divides_in_lanes(position)
         return self.size(position, every_lane=True)
 

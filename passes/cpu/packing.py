@@ -7,16 +7,22 @@ Packing is ordinary ops on the right operand: when that is a weight, they end up
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tvmcast.passes import ops
 from tvmcast.passes.attention import expand_attention
+from tvmcast.passes.cpu import winograd
 from tvmcast.passes.cpu.machine import Machine
 from tvmcast.passes.graph import Graph, Node
 from tvmcast.passes.indexing import stride
 from tvmcast.runtime.dtypes import widened
-from tvmcast.runtime.symbolic import Size, at_least, ceildiv, product
+from tvmcast.runtime.symbolic import Size, at_least, ceildiv, estimate, product
 
 _LARGEST_FUSED_HEAD = 512
+# Each panel passes over the left operand. If every step there is a cache miss, a copy is quicker.
+_MOST_STRIDED_PASSES = 2
+# From this length on, a head's keys and values are streamed, so they should be contiguous.
+_LONG = 384
 
 
 def _at_most(size: Size, limit: int) -> bool:
@@ -47,7 +53,10 @@ def _gemm(a: Node, b: Node, machine: Machine, interleaved: bool = False) -> Node
     split = ops.reshape(ops.pad_axis(b, 2, 0, count * width), [batch, depth, count, width])
     panels = ops.copy(ops.permute(split, [0, 2, 1, 3]))
     leading = (a.shape[1], batch) if interleaved else (batch, a.shape[1])
-    return ops.make("gemm", [_regular(a, 3), panels], (*leading, columns), interleaved=interleaved)
+    a = _regular(a, 3)
+    if not _at_most(count, _MOST_STRIDED_PASSES) and not _at_most(stride(a, 3) or 0, lanes * 8):
+        a = ops.copy(a)
+    return ops.make("gemm", [a, panels], (*leading, columns), interleaved=interleaved)
 
 
 def _as_reduction(left: Node, right: Node) -> Node:
@@ -80,7 +89,24 @@ def _pack_matmul(node: Node, is_weight: bool, machine: Machine) -> Node:
     return ops.reshape(_gemm(a, ops.reshape(right, [batch, depth, columns]), machine), node.shape)
 
 
-def _pack_conv(node: Node, _: bool, machine: Machine) -> Node:
+def _with_padding_absorbed(conv: Node) -> Node:
+    """A model may pad with zeros itself, which the convolution does for less."""
+    padded, weight = conv.args
+    if padded.op != "pad" or padded.attrs["value"] != 0:
+        return conv
+    x, before = padded.args[0], padded.attrs["before"]
+    after = [new - old - lead for new, old, lead in zip(padded.shape, x.shape, before)]
+    is_spatial = not any((before[0], before[-1], after[0], after[-1]))
+    if not is_spatial or not all(at_least(amount, 0) for amount in (*before, *after)):
+        return conv
+    padding = tuple(own + lead for own, lead in zip(conv.attrs["padding"], before[1:]))
+    return replace(conv, args=(x, weight), attrs={**conv.attrs, "padding": padding})
+
+
+def _pack_conv(node: Node, is_weight: bool, machine: Machine) -> Node:
+    node = _with_padding_absorbed(node)
+    if winograd.applies(node, is_weight):
+        return winograd.convolve(node, lambda a, b: _gemm(a, b, machine))
     x, weight = node.args
     *kernel, channels, outputs = weight.shape
     groups, sizes, spatial = node.attrs["groups"], node.shape[1:-1], node.rank - 2
@@ -118,6 +144,12 @@ def _pack_pool(node: Node, _: bool, machine: Machine) -> Node:
 
 def _pack_attention(node: Node, _: bool, machine: Machine) -> Node:
     query, key, value, *masks = node.args
+    if (
+        isinstance(key.shape[1], int)
+        and min(map(estimate, (key.shape[1], query.shape[1]))) >= _LONG
+    ):
+        by_head = [0, 2, 1, 3]
+        key, value = (ops.permute(ops.copy(ops.permute(x, by_head)), by_head) for x in (key, value))
     operands = [_dense_channels(query), _regular(key, 1, 3), _regular(value, 1, 3)]
     return node.with_args(*operands, *map(_dense_channels, masks))
 

@@ -129,19 +129,20 @@ def program_for(context: LoweringContext) -> tuple[Any, dict[str, int]]:
     """A program, and the value of its size symbol if it has one."""
     key = context.hash()
     if (program := _programs.get(key)) is not None:
-        metrics.count("cache_hits")
+        metrics.note_reuse()
         return program, {}
     skeleton, extents = context.skeleton(), context.extents()
     family = _families.get(skeleton) or _families.put(skeleton, _Family())
     for variant in family.variants:
         if sizes := variant.sizes(extents):
-            metrics.count("cache_hits")
+            metrics.note_reuse()
             return variant.program, sizes
     metrics.note_compile(_difference(context))
     family.latest = [*family.latest[-2:], extents]
     if len(family.latest) == 3 and (line := _line_through(*family.latest)):
         family.attempts += 1
-        with contextlib.suppress(UnsupportedOpError):
+        # Not every op can be lowered for unknown sizes, and fixed ones always do.
+        with contextlib.suppress(UnsupportedOpError, RuntimeError, TypeError, AssertionError):
             if family.attempts <= len(family.variants) + _MOST_VARIANTS:
                 variant = _generalise(context, line, extents[line.pivot])
                 family.variants = [variant, *family.variants[: _MOST_VARIANTS - 1]]

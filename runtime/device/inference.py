@@ -97,6 +97,11 @@ def infer(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
             return "it does not return dense tensors"
         layouts = list(map(_layout, results))
         shapes = [layout and Shape(layout[3], layout[0]) for layout in layouts]
+        given: list[Any] = list(results)
+        map_leaves([args, list(kwargs.values())], given.append)
+        dtypes = {value.dtype for value in given if isinstance(value, torch.Tensor)}
+        if foreign := dtypes - backend.current().dtypes:
+            return f"the dtype {foreign.pop()} is not supported"
         signature = Signature(
             schema.functional,
             list(map(argument, args)),

@@ -1,9 +1,10 @@
 """Walks pending nodes into the graph that the backend compiles."""
 
 import array
+import functools
 import hashlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,14 @@ def _fake(mode: FakeTensorMode, shape: Shape | None) -> torch.Tensor | None:
     if shape is None:
         return None
     return FakeTensor(mode, torch.empty(shape.sizes, dtype=shape.dtype, device="meta"), _CPU)
+
+
+def _argument(graph: torch.fx.Graph, operands: Iterator[torch.fx.Node], value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        size = graph.placeholder("size")
+        size.meta["val"] = value
+        return size
+    return next(operands) if value is OPERAND else value
 
 
 class LoweringContext:
@@ -88,10 +97,8 @@ class LoweringContext:
                 leaves["weight" if signature.op == "weight" else "input"].append(value)
             else:
                 operands = (values[self._order[operand]] for operand in node.operands)
-                args, named = map_leaves(
-                    [args, list(kwargs.values())],
-                    lambda x, operands=operands: next(operands) if x is OPERAND else x,  # type: ignore[misc]
-                )
+                fill = functools.partial(_argument, graph, operands)
+                args, named = map_leaves([args, list(kwargs.values())], fill)
                 value = graph.call_function(
                     signature.op, tuple(args), dict(zip(kwargs, named)), name=f"n{at}"
                 )

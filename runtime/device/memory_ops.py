@@ -9,7 +9,6 @@ import torch
 from tvmcast.runtime.device import backend, recording, storage, trace, transfer, views
 from tvmcast.runtime.device.nodes import Shape
 from tvmcast.runtime.device.schemas import Op, check_device, is_ours, schema_of
-from tvmcast.runtime.device.storage import storage_of
 from tvmcast.runtime.errors import AllocationError, DeviceError
 
 aten = torch.ops.aten
@@ -53,8 +52,7 @@ def _metadata_only(op: Op) -> Callable[..., torch.Tensor]:
     redispatch = op._handle.redispatch_boxed
 
     def view(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
-        if isinstance(tensor, torch.nn.Parameter):
-            storage_of(tensor).is_weight = True
+        storage.note_use(tensor)
         return redispatch(_CPU, tensor, *args)
 
     return view
@@ -70,6 +68,7 @@ def resize_storage(handle: torch.UntypedStorage, nbytes: int) -> None:
             kept = min(nbytes, before.nbytes)
             raw[:kept] = backend.current().download(before)[:kept]
         memory.settle(data)
+        handle._swap_data_ptr_(torch.UntypedStorage(device=handle.device))  # type: ignore[attr-defined]
         storage.give_address(handle, memory)
 
 

@@ -10,6 +10,9 @@ from tvmcast.runtime.device import random, trace
 from tvmcast.runtime.device.schemas import check_device
 from tvmcast.runtime.errors import DeviceError
 
+_initialized = True
+"""Activation checkpointing restores the generator only if this is set."""
+
 
 def _check(given: Any) -> None:
     if given is None or given == -1:

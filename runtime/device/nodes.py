@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,9 @@ class Shape(NamedTuple):
     @property
     def numel(self) -> int:
         return math.prod(self.sizes)
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.sizes)}"
 
 
 class Operand:
@@ -52,14 +56,11 @@ def _size_parameters(op: Any) -> frozenset[str | int]:
     """The names and positions of the parameters that may grow with a tensor's sizes."""
     if not isinstance(op, torch._ops.OpOverload):
         return frozenset()
-    kinds = ("SymInt", "number") if op.overloadpacket is torch.ops.aten.arange else ("SymInt",)
-    return frozenset(
-        key
-        for at, parameter in enumerate(op._schema.arguments)
-        if any(kind in repr(parameter.real_type) + str(parameter) for kind in kinds)
-        and parameter.name not in _SETTINGS
-        for key in (at, parameter.name)
-    )
+    # Only the schema's text tells a SymInt from an int.
+    kinds = "SymInt|Scalar" if op.overloadpacket is torch.ops.aten.arange else "SymInt"
+    names = set(re.findall(rf"\b(?:{kinds})[][\d?]* (\w+)", str(op._schema))) - _SETTINGS
+    parameters = enumerate(parameter.name for parameter in op._schema.arguments)
+    return frozenset(key for at, name in parameters if name in names for key in (at, name))
 
 
 class Signature:
@@ -115,7 +116,7 @@ next_serial = itertools.count().__next__
 class Node:
     """One use of an op. A leaf has a `payload`: a number, or where its data lies."""
 
-    __slots__ = ("operands", "payload", "place", "serial", "signature")
+    __slots__ = ("operands", "payload", "place", "serial", "shape", "signature")
 
     def __init__(
         self,
@@ -127,11 +128,8 @@ class Node:
         self.signature, self.operands = signature, operands
         self.place, self.payload = place, payload
         self.serial = next_serial()
-
-    @property
-    def shape(self) -> Shape:
-        assert isinstance(self.signature.shapes, Shape)
-        return self.signature.shapes
+        self.shape: Shape = signature.shapes  # type: ignore[assignment]
+        """Of an op with several results, only the nodes that pick one are read."""
 
     @property
     def origin(self) -> Origin:

@@ -81,6 +81,8 @@ def _allocate_storages_through_tensors() -> None:
     kind.__new__ = staticmethod(create)  # type: ignore[assignment]
     on_device("new", lambda self: kind(device=self.device))
     on_device("resize_", resize)
+    on_device("_write_file", lambda self, *args: self.cpu()._write_file(*args))
+    on_device("_set_from_file", lambda self, *args: self.copy_(self.cpu()._set_from_file(*args)))
     for name in ("_byteswap", "_share_fd_cpu_", "_share_filename_cpu_"):
         on_device(name, refuse)
 

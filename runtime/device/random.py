@@ -8,7 +8,7 @@ import torch
 from tvmcast.runtime.errors import ArgumentError
 
 _STATE = struct.Struct("<QQ")
-_seed, _draws = torch.initial_seed(), 0
+_seed, _draws = 0, 0
 
 
 def manual_seed(seed: int) -> None:

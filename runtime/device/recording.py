@@ -39,8 +39,8 @@ def _recipe(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], operands: Operands
 ) -> Recipe | str:
     described: list[Hashable] = [schema, torch.get_default_dtype(), *kwargs]
-    for key, value in (*enumerate(args), *kwargs.items()):
-        if schema.lifts_numbers and is_liftable(value):
+    for key, value in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
+        if schema.lifts_numbers and type(value) is not torch.Tensor and is_liftable(value):
             operands.append(number(value))
             described.append(type(value))
         else:
@@ -72,12 +72,16 @@ def new_tensor(node: Node, layout: Layout) -> torch.Tensor:
 
 def write(target: torch.Tensor, node: Node, may_repeat: bool = False) -> None:
     layout = sizes, strides, _, dtype = layout_of(target)
-    if 0 in strides and not may_repeat and any(n > 1 and not s for n, s in zip(sizes, strides)):
+    repeats = (
+        0 in strides and 0 not in sizes and any(n > 1 and not s for n, s in zip(sizes, strides))
+    )
+    if repeats and not may_repeat:
         raise DeviceError(
             "unsupported operation: more than one element of the written-to tensor refers to a "
             "single memory location. Please clone() the tensor before performing the operation."
         )
-    node = storage.converted(node, Shape(dtype, tuple(sizes)))
+    if node.shape != (dtype, sizes):
+        node = storage.converted(node, Shape(dtype, tuple(sizes)))
     storage.storage_of(target).write(layout, node, trace.local.trace)
 
 
@@ -94,13 +98,16 @@ def try_recording(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
             operands.append(number(random.next_seed()))
         node = Node(recipe.signature, list(map(_node_of, operands)), scope.here())
         values = [node] if recipe.parts is None else [p and Node(p, [node]) for p in recipe.parts]
-        if schema.written:
-            results = [schema.argument(name, args, kwargs) for name in schema.written]
+        if schema.is_in_place:
+            results = [args[0]]
+            write(args[0], node, may_repeat=schema.overwrites)
+        elif schema.outs:
+            results = [schema.argument(name, args, kwargs) for name in schema.outs]
             for target, value in zip(results, values):
                 assert value is not None
                 if target.shape != value.shape.sizes:
                     target.resize_(value.shape.sizes)
-                write(target, value, may_repeat=schema.overwrites)
+                write(target, value)
         else:
             pairs = zip(values, recipe.layouts)
             results = [new_tensor(v, layout) if v and layout else None for v, layout in pairs]

@@ -3,7 +3,7 @@
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tvmcast.runtime.device import backend
+from tvmcast.runtime.device import backend, kernels, module, patches
 from tvmcast.runtime.errors import DeviceError
 
 
@@ -12,11 +12,8 @@ def register(hardware: backend.Backend, identity: int) -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken != "privateuseone":
         raise DeviceError(f"PyTorch has one slot for a custom device, and {taken!r} holds it")
-    # These modules name the device as they load.
-    torch.utils.rename_privateuse1_backend("tvm")
-    from tvmcast.runtime.device import kernels, module, patches
-
     _setup_privateuseone_for_python_backend("tvm", module)
+    module.manual_seed(torch.initial_seed())
     backend.set_current(hardware)
     kernels.register()
     patches.apply(identity)

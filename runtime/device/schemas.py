@@ -83,5 +83,8 @@ def check_device(device: torch.device | None) -> None:
         raise DeviceError(f"invalid device ordinal: {device} does not exist, only tvm:0 does")
 
 
+_device = functools.cache(lambda: torch.device("tvm", 0))
+
+
 def is_ours(tensor: torch.Tensor) -> bool:
-    return not tensor.is_cpu and tensor.device.type == "tvm"
+    return not tensor.is_cpu and tensor.device == _device()

@@ -24,7 +24,6 @@ _ALIGNMENT = 256
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _create_tensor = torch._C._acc.create_empty_tensor
 _wrap_pointer = torch._C._construct_storage_from_data_pointer
-_DEVICE = torch.device("tvm", 0)
 
 
 class Leaf(NamedTuple):
@@ -49,7 +48,6 @@ class Pending(NamedTuple):
 Content = Pending | BackendData | TvmcastError | None
 """An error stands for a value that could not be computed, and None for one never written."""
 
-_by_address: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 # No process has memory here.
 _next_address = 1 << 60
 
@@ -139,25 +137,19 @@ def input_node(shape: Shape, leaf: Leaf) -> Node:
 
 
 def give_address(handle: torch.UntypedStorage, storage: Storage) -> None:
-    """Sizes PyTorch's own storage object, and ties ours to it."""
+    """Sizes PyTorch's own storage object, which must be empty, and ties ours to it."""
     global _next_address
     address = _next_address
     _next_address += (storage.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
-    if handle.nbytes():
-        handle._swap_data_ptr_(_wrap_pointer(0, _DEVICE, 0))  # type: ignore[attr-defined]
-    handle._swap_data_ptr_(_wrap_pointer(address, _DEVICE, storage.nbytes))  # type: ignore[attr-defined]
-    handle._tvmcast = _by_address[address] = storage  # type: ignore[attr-defined]
+    handle._swap_data_ptr_(_wrap_pointer(address, handle.device, storage.nbytes))  # type: ignore[attr-defined]
+    handle._tvmcast = storage  # type: ignore[attr-defined]
 
 
 def storage_of(tensor: torch.Tensor) -> Storage:
-    handle = tensor.untyped_storage()
     try:
-        return handle._tvmcast  # type: ignore[attr-defined]
+        return tensor.untyped_storage()._tvmcast  # type: ignore[attr-defined]
     except AttributeError:
-        # Serialisation wraps a bare pointer in a new storage.
-        if (found := _by_address.get(handle.data_ptr())) is None:
-            raise DeviceError("this tensor's memory does not belong to the tvm device") from None
-        return found
+        raise DeviceError("this tensor's memory does not belong to the tvm device") from None
 
 
 def point_at(
@@ -179,11 +171,16 @@ def allocate(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> tuple[torch.Te
     return tensor, storage
 
 
+def note_use(tensor: torch.Tensor) -> None:
+    """Work on a parameter alone is worth keeping."""
+    if torch.nn.Parameter in type(tensor).__mro__:
+        storage_of(tensor).is_weight = True
+
+
 def read(tensor: torch.Tensor, layout: Layout | None = None) -> Node:
-    storage = storage_of(tensor)
-    if isinstance(tensor, torch.nn.Parameter):
-        storage.is_weight = True
-    node = storage.read(layout or layout_of(tensor))
+    if type(tensor) is not torch.Tensor:
+        note_use(tensor)
+    node = storage_of(tensor).read(layout or layout_of(tensor))
     return derived(aten.neg.default, node.shape, [node]) if tensor.is_neg() else node
 
 

@@ -45,9 +45,9 @@ def is_dense(sizes: Sizes, strides: Sizes) -> bool:
 
 
 def reshaped(node: Node, sizes: Sequence[int]) -> Node:
-    shape = Shape(node.shape.dtype, tuple(sizes))
-    if shape == node.shape:
+    if node.shape.sizes == tuple(sizes):
         return node
+    shape = Shape(node.shape.dtype, tuple(sizes))
     source = node.operands[0] if node.signature.op is aten.reshape.default else node
     if shape == source.shape:
         return source
@@ -76,6 +76,8 @@ def memory_order(sizes: Sizes, strides: Sizes) -> Sizes:
 
 
 def in_memory_order(node: Node, strides: Sizes) -> Node:
+    if strides == row_major(node.shape.sizes):
+        return node
     return _permuted(node, memory_order(node.shape.sizes, strides))
 
 
@@ -120,6 +122,7 @@ def _sliced(node: Node, cut: _Cut) -> Node:
     return derived(aten.slice.Tensor, Shape(node.shape.dtype, tuple(sizes)), [node], *cut)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def frame(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> Shape:
     """The shape in which to pass a view's memory to a graph, from its first element on.
 
@@ -135,6 +138,8 @@ def frame(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> Shape:
 def read(memory: Node, sizes: Sizes, strides: Sizes, offset: int) -> Node:
     """The view of `memory`, whose row-major elements are a storage's."""
     total = memory.shape.numel
+    if strides == row_major(sizes) and math.prod(sizes) == total:
+        return reshaped(memory, sizes)
     slices = _as_slices(total, sizes, strides, offset)
     if slices is None:
         flat, shape = reshaped(memory, [total]), Shape(memory.shape.dtype, tuple(sizes))

@@ -85,8 +85,16 @@ class _Task:
         """Every number of rows that a tile can have."""
         full = self.blocking.tile_rows
         if isinstance(self.rows, int):
-            return sorted({full, self.rows % full or full})
+            return sorted({self.rows // estimate(self.tiles), full})
         return list(range(1, full + 1))
+
+    def _rows_of(self, tile: Value) -> tuple[Value, Value]:
+        """A tile's first row and its height. A short last tile would wait on its own sums."""
+        full = self.blocking.tile_rows
+        if isinstance(self.rows, int) and self.rows % full:
+            first, stop = ((tile + end) * self.rows / estimate(self.tiles) for end in (0, 1))
+            return first, stop - first
+        return tile * full, (self.kernel.size(self.rows) - tile * full).at_most(full)
 
     def _slab(self, number: Size) -> _Slab:
         steps = self.blocking.slab
@@ -115,7 +123,7 @@ class _Task:
         return read
 
     def emit(self, first: Value, stop: Value) -> None:
-        kernel, full = self.kernel, self.blocking.tile_rows
+        kernel = self.kernel
         widened = None
         if self.panels.dtype in HALVES and self.tiles != 1:
             # The first tile widens the slab for the others.
@@ -124,8 +132,7 @@ class _Task:
         with kernel.each(product(self.slabs)) as number:
             slab = self._slab(number)
             with kernel.loop(first, stop, self.blocking.block_tiles) as tile:
-                place, row = (tile - first, stop - first), tile * full
-                height = (kernel.size(self.rows) - row).at_most(full)
+                place, (row, height) = (tile - first, stop - first), self._rows_of(tile)
                 for rows in self._heights():
                     with kernel.when(height.equals(rows)):
                         if widened is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.cpu.loops import divides
+from tvmcast.passes.cpu.rules import transpose
 from tvmcast.passes.graph import Node
 from tvmcast.runtime.symbolic import Shape, ceildiv, estimate, product, unflatten
 
@@ -67,6 +68,9 @@ def fill(kernel: Kernel, source: Node) -> None:
             target.store(index, target.value(source, index))
 
     choices = trailing_axes(shape, 0, kernel.lanes)
+    if runs := transpose.choose(kernel, source, choices):
+        transpose.emit(kernel, source, *runs)
+        return
     if estimate(product(shape[choices[0].start :])) < kernel.lanes:
         choices += [range(run.start, run.start + 1) for run in choices[1:]]
     emit(kernel, cheapest(kernel, shape, choices, emit))

@@ -42,11 +42,15 @@ def scan(kernel: Kernel) -> None:
 
 
 def scatter(kernel: Kernel) -> None:
-    """Copies, then writes in order, so that repeated positions give PyTorch's result."""
+    """Writes in order, so that repeated positions give PyTorch's result. It may work in place."""
     node = kernel.root
     x, values, *tensors = node.args
     axes, combine, last = node.attrs["axes"], node.attrs["combine"], values.rank - 1
-    fill(kernel, x)
+    if x.op == "input":
+        with kernel.when(~kernel.addresses[x].equals(kernel.addresses[node])):
+            fill(kernel, x)
+    else:
+        fill(kernel, x)
     writes_runs = last >= 0 and last in axes and all(t.shape[last] == 1 for t in tensors)
     along = range(last, last + 1) if writes_runs else range(values.rank, values.rank)
     for index in positions(kernel, values.shape, along, shared=False):

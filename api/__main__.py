@@ -1,0 +1,5 @@
+import sys
+
+from tvmcast._cli import main
+
+sys.exit(main())

@@ -1,0 +1,126 @@
+"""A folder that runs an artifact with no install: from Python with NumPy, or from C."""
+
+import os
+import platform
+import secrets
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import tvm_ffi
+import typing_extensions
+
+from tvmcast.runtime import artifact, native, safetensors
+from tvmcast.runtime.constraints import Constraints
+from tvmcast.runtime.container import Contents
+from tvmcast.runtime.errors import ArtifactError
+from tvmcast.runtime.plan import Plan
+from tvmcast.runtime.symbolic import Atom, Binary, Size, terms
+
+ARTIFACT = "model.tvmcast"
+_CODE = {"kernels": "kernels.so", "program": "program.bin"}
+_UNUSED = "__pycache__ device src 3rdparty share testing stub *.pyi *.pyx *.pxi"
+
+
+def _in_c(size: Size, symbols: list[str]) -> str:
+    def factor(atom: Atom) -> str:
+        if isinstance(atom, Binary):
+            sides = (_in_c(side, symbols) for side in (atom.left, atom.right))
+            return f"size_{atom.kind}({', '.join(sides)})"
+        return f"s[{symbols.index(atom.key)}]"
+
+    products = (" * ".join([f"{scale:d}LL", *map(factor, atoms)]) for atoms, scale in terms(size))
+    return " + ".join(products) or "0"
+
+
+def _header(contents: Contents) -> str:
+    """The manifest's numbers, for the C example. None of its text gets in."""
+    manifest, plan = contents.manifest, Plan.from_json(contents.manifest["plan"])
+    symbols, constraints = list(manifest["example_sizes"]), Constraints.from_json(manifest)
+    stored = safetensors.parse(contents.sections["weights"])
+    start = contents.offsets["weights"] - artifact.address_of(contents.sections["weights"])
+    tests = [f"s[{at}] >= 0" for at in range(len(symbols))]
+    for name, (low, high) in constraints.ranges.items():
+        size = f"s[{symbols.index(name)}]"
+        tests += [f"{size} >= {low:d}"] + ([] if high is None else [f"{size} <= {high:d}"])
+    for condition in constraints.conditions:
+        waivers = (f"s[{symbols.index(name)}] < 2 || " for name in condition.waived_by)
+        tests.append(f"({''.join(waivers)}{_in_c(condition.margin, symbols)} > 0)")
+
+    def listed(name: str, values: Iterable[object]) -> str:
+        return f"#define {name} {{{''.join(f'{value}, ' for value in values)}-1}}"
+
+    def sized(name: str, sizes: Iterable[Size]) -> str:
+        return listed(f"{name}(s)", (_in_c(size, symbols) for size in sizes))
+
+    def offsets(names: Iterable[str]) -> Iterable[int]:
+        return (
+            start + artifact.address_of(stored[name].data) if stored[name].data else 0
+            for name in names
+        )
+
+    lines = [
+        "/* Written by `tvmcast bundle`. Each list ends with -1. */",
+        f"#define SIZES {len(symbols)}",
+        f"#define INPUTS {len(manifest['inputs'])}",
+        f"#define OUTPUTS {len(manifest['outputs'])}",
+        f"#define ARTIFACT_BYTES {contents.offsets['weights'] + len(contents.sections['weights'])}LL",
+        f"#define SIZES_ARE_VALID(s) ({' && '.join(tests) or 1})",
+        listed("TABLE_SIZES(s)", (f"s[{symbols.index(name)}]" for name in plan.symbols)),
+        sized("INPUT_BYTES", (spec.nbytes for spec in plan.inputs)),
+        sized("OUTPUT_BYTES", (spec.nbytes for spec in plan.outputs)),
+        sized("SCRATCH_BYTES", plan.slots),
+        listed("STATE_OFFSETS", offsets(spec["name"] for spec in manifest["state"])),
+        listed("WEIGHT_OFFSETS", offsets(spec.name for spec in plan.constants)),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _copy_loader(folder: Path, packages: Path | None) -> None:
+    ours, unused = Path(__file__).parent, shutil.ignore_patterns(*_UNUSED.split())
+    shutil.copytree(Path(native.__file__).parent, folder / "tvmcast" / "runtime", ignore=unused)
+    for name in ("__init__.py", "_load.py"):
+        shutil.copy(ours / name, folder / "tvmcast")
+    ffi = packages / "tvm_ffi" if packages else Path(tvm_ffi.__file__).parent
+    runtime = (
+        packages / "tvm/lib" / native.RUNTIME_LIBRARY if packages else native.runtime_library()
+    )
+    shutil.copytree(ffi, folder / "tvm_ffi", ignore=unused)
+    # tvm_ffi finds its library through its own record of installed files.
+    for record in ffi.parent.glob("apache_tvm_ffi-*.dist-info"):
+        shutil.copytree(record, folder / record.name)
+    shutil.copy(typing_extensions.__file__, folder)
+    shutil.copy(runtime, folder / "lib")
+    shutil.copy(ours / "run_bundle.c", folder)
+
+
+def bundle(source: Path, folder: Path, packages: Path | None) -> None:
+    """`packages` holds TVM's wheels for the artifact's machine, if that is not like this one."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ArtifactError(f"{folder} already exists; remove it, or name another folder")
+    with artifact.reading(source) as contents:
+        manifest, header = contents.manifest, _header(contents)
+    if (manifest["abi"], manifest["versions"]["tvm"]) != (native.ABI_VERSION, native.TVM_VERSION):
+        raise ArtifactError(
+            f"{source} is for another TVM; bundle it with the tvmcast that wrote it"
+        )
+    architecture = manifest["target"]["architecture"]
+    if packages is None and architecture != platform.machine():
+        raise ArtifactError(
+            f"{source} is for {architecture}, so it needs TVM's libraries for that machine. "
+            f"Pass --packages DIR, after: pip install --no-deps --target DIR --platform "
+            f"manylinux_2_28_{architecture} apache-tvm=={native.TVM_VERSION} "
+            f"apache-tvm-ffi=={tvm_ffi.__version__}"
+        )
+    folder = Path(os.path.realpath(folder))
+    partial = folder.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        (partial / "lib").mkdir(parents=True)
+        shutil.copyfile(source, partial / ARTIFACT)
+        for section, name in _CODE.items():
+            (partial / "lib" / name).write_bytes(contents.sections[section])
+        (partial / "model.h").write_text(header)
+        _copy_loader(partial, packages)
+        partial.replace(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,158 @@
+"""Writes an artifact, and rebuilds one whose code is for another TVM."""
+
+import ctypes
+import dataclasses
+import itertools
+import json
+import math
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm_ffi
+
+import tvmcast
+from tvmcast._program import Program
+from tvmcast._progress import ProgressBar
+from tvmcast.compiler import codegen, linker, pipeline, structure, support, targets
+from tvmcast.passes import graph_json, relax_io
+from tvmcast.passes.cpu.machine import Machine
+from tvmcast.passes.fusion import fuse
+from tvmcast.passes.graph import Graph
+from tvmcast.runtime import container, native, nesting, safetensors
+from tvmcast.runtime.errors import ArtifactError
+from tvmcast.runtime.executable import Constants
+from tvmcast.runtime.plan import Plan, TensorSpec
+from tvmcast.runtime.symbolic import evaluate
+
+
+@dataclasses.dataclass
+class _Leaf:
+    structure: dict[str, int]
+
+    def item(self) -> "_Leaf":
+        return _Leaf({"number": self.structure["tensor"]})
+
+
+def _has_leaves(value: Any) -> bool:
+    is_opaque = callable(value) or isinstance(value, torch.nn.Module)
+    children = () if is_opaque else nesting.items_of(value) or ()
+    return isinstance(value, _Leaf) or any(_has_leaves(child) for _, child in children)
+
+
+def _describe(value: Any, argument: str | None) -> dict[str, Any]:
+    if isinstance(value, _Leaf):
+        return value.structure
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return {"value": value}
+    items = nesting.items_of(value) or []
+    has_plain_keys = all(type(key) in (str, int) for key, _ in items)
+    if not (isinstance(value, list | tuple | Mapping) or _has_leaves(value)) or not has_plain_keys:
+        if argument is None and not _has_leaves(value):
+            return {"value": str(value)}
+        raise ArtifactError(
+            f"{f'argument {argument!r}' if argument else 'the result'} holds a "
+            f"{type(value).__name__}, which an artifact cannot describe. Wrap the model in a "
+            "function of tensors, numbers, strings, lists and dicts"
+        )
+    kinds = {list: "list", tuple: "tuple", torch.Size: "tuple", dict: "dict"}
+    kind = kinds.get(type(value), "object")
+    if isinstance(value, tuple) and (fields := getattr(value, "__match_args__", None)):
+        kind, items = "namedtuple", list(zip(fields, value))
+    described = [[key, _describe(child, argument)] for key, child in items]
+    return {"kind": kind, "name": type(value).__name__, "items": described}
+
+
+def structures(
+    arguments: Mapping[str, structure.Template], result: structure.Template
+) -> dict[str, Any]:
+    inputs, outputs = ((_Leaf({"tensor": at}) for at in itertools.count()) for _ in range(2))
+    return {
+        "arguments": {
+            name: _describe(structure.put_together(template, inputs), name)
+            for name, template in arguments.items()
+        },
+        "result": _describe(structure.put_together(result, outputs), None),
+    }
+
+
+def _stored(spec: TensorSpec, address: int) -> safetensors.Tensor:
+    memory = (ctypes.c_ubyte * evaluate(spec.nbytes, {})).from_address(address or 1)
+    shape = tuple(evaluate(size, {}) for size in spec.shape)
+    return safetensors.Tensor(spec.dtype, shape, memoryview(memory).cast("B"))
+
+
+def save(
+    path: str | os.PathLike[str],
+    program: Program,
+    constants: Constants,
+    state: Sequence[torch.Tensor],
+    interface: dict[str, Any],
+) -> None:
+    target, policy = program.target, program.precision.policy
+    linker.require(target.architecture)
+    stages = program.stages_for_target()
+    with ProgressBar() as progress:
+        is_built = stages is program.stages and program.code is not None
+        code = program.code if is_built and program.code else pipeline.linked(stages, progress)
+    pool = codegen.written(support.module("thread_pool", target), "o")
+    graphs = {
+        name: graph_json.to_json(g) for name, g in relax_io.read_all(stages.optimized).items()
+    }
+
+    plan = code.plans["main"]
+    kept = plan.inputs[len(interface["inputs"]) :][: len(state)]
+    kept = tuple(spec._replace(name=f"state{at}") for at, spec in enumerate(kept))
+    addresses = [*constants.addresses, *(tensor.data_ptr() for tensor in state)]
+    weights = {s.name: _stored(s, at) for s, at in zip((*plan.constants, *kept), addresses)}
+    names = nesting.leaf_names(interface["result"])
+    manifest = {
+        "kind": "model",
+        "abi": native.ABI_VERSION,
+        "versions": {
+            "tvmcast": tvmcast.__version__,
+            "tvm": native.TVM_VERSION,
+            "torch": str(torch.__version__),
+        },
+        "target": {
+            "name": target.name,
+            "architecture": target.architecture,
+            "features": target.required_features(),
+            "machine": dataclasses.asdict(target.machine),
+        },
+        "gpu": None,
+        "policy": policy and policy._document(),
+        **interface,
+        "outputs": [s._replace(name=name).to_json() for name, s in zip(names, plan.outputs)],
+        "state": [spec.to_json() for spec in kept],
+        "plan": plan.to_json(),
+    }
+    sections: dict[str, container.Pieces] = {
+        "program": [code.program],
+        "kernels": [code.kernels],
+        "pool": [linker.link([pool], target.architecture)],
+        "graph": [zlib.compress(json.dumps(graphs).encode())],
+        "weights": safetensors.pieces(weights),
+    }
+    try:
+        container.write(Path(os.path.realpath(path)), manifest, sections)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+    except ArtifactError as error:
+        raise ArtifactError(f"cannot save {path}: {error}") from None
+
+
+def rebuild(contents: container.Contents) -> tuple[tvm_ffi.Module, Plan]:
+    """The weights are packed for the artifact's tiles, so those are kept."""
+    graph = graph_json.from_json(json.loads(zlib.decompress(contents.sections["graph"]))["main"])
+    machine = Machine(**contents.manifest["target"]["machine"])
+    target = dataclasses.replace(targets.resolve("llvm"), machine=machine)
+    with ProgressBar() as progress:
+        fused = fuse(relax_io.write({"prepare": Graph((), ()), "main": graph}))
+        executable = pipeline.build_in_memory(fused, target, progress)
+    return executable.library, executable.main

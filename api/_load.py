@@ -1,0 +1,29 @@
+"""`tvmcast.load`. It is in every bundle, so it imports only the runtime."""
+
+import importlib.util
+import os
+
+import tvm_ffi
+
+from tvmcast.runtime import artifact, native
+from tvmcast.runtime.container import Contents
+from tvmcast.runtime.errors import ArtifactError
+from tvmcast.runtime.plan import Plan
+
+
+def _rebuild(contents: Contents) -> tuple[tvm_ffi.Module, Plan]:
+    if not all(map(importlib.util.find_spec, ("tvmcast._export", "torch", "tvm"))):
+        raise ArtifactError(
+            f"its code is for TVM {contents.manifest['versions']['tvm']} and ABI "
+            f"{contents.manifest['abi']}, and this loader has {native.TVM_VERSION} and "
+            f"{native.ABI_VERSION}. A full install of tvmcast can rebuild it as it loads"
+        )
+    from tvmcast._export import rebuild
+
+    return rebuild(contents)
+
+
+def load(path: str | os.PathLike[str]) -> artifact.LoadedModel:
+    """Opens what `save` wrote. It holds native code: trust it as you would a program."""
+    with artifact.reading(path) as contents:
+        return artifact.LoadedModel(contents, _rebuild)

@@ -1,0 +1,65 @@
+"""The most that this machine can do, and the least time in which it could run a model."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from models import Case
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+from tvm import tirx
+
+from tvmcast.compiler import codegen, support, targets
+from tvmcast.passes.cpu.code import Value, Variable
+from tvmcast.passes.cpu.loops import Loops
+from tvmcast.runtime import threads
+
+_CHAINS, _STEPS, _TASKS = 12, 200_000, 256
+# Weights up to this size may stay in the last cache from one call to the next.
+_CACHED_BYTES = 64 << 20
+
+
+def _best_seconds(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(12):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def peak_flops() -> float:
+    """Independent chains of multiply-adds that never leave the registers."""
+    support.install_thread_pool()
+    target, address = targets.resolve("llvm"), tirx.Var("address", "int64")
+    lanes = target.machine.lanes("float32")
+    code, values = Loops(lanes), torch.rand(_TASKS, _CHAINS, lanes)
+    memory = code.memory("values", Value(code, address, "int64"), "float32")
+    with code.shared(_TASKS, _TASKS * _STEPS) as task:
+        places = [code.size((task * _CHAINS + at) * lanes) for at in range(_CHAINS)]
+        chains = [Variable(memory.load(place, lanes)) for place in places]
+        with code.each(_STEPS):
+            for chain in chains:
+                chain.set(code.fma(chain.get(), 0.75, 0.5))
+        for place, chain in zip(places, chains):
+            memory.store(place, chain.get())
+    function = tirx.PrimFunc([address], code.scopes[0].body()).with_attr("global_symbol", "peak")
+    module = codegen.llvm_module(function, target)
+    seconds = _best_seconds(lambda: threads.run(module["peak"], values.data_ptr(), True))
+    return 2 * values.numel() * _STEPS / seconds
+
+
+def peak_bytes_per_second() -> float:
+    values = torch.ones(1 << 14, 1 << 14)
+    readers = values.sum, lambda: values @ values[0]
+    return values.nbytes / min(map(_best_seconds, readers))
+
+
+def work(case: Case) -> dict[str, int]:
+    """The FLOPs of the model's matmuls and convolutions, and the bytes that must be streamed."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    counted = {attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
+    with FlopCounterMode(display=False, custom_mapping=counted) as counter:
+        case.model(*case.args)
+    layers = (m for m in case.model.modules() if not isinstance(m, torch.nn.Embedding))
+    nbytes = sum(weight.nbytes for layer in layers for weight in layer.parameters(recurse=False))
+    return {"flops": counter.get_total_flops(), "streamed_bytes": nbytes * (nbytes > _CACHED_BYTES)}

@@ -1,0 +1,137 @@
+"""Costs other than a model's steady speed. docs/benchmarks.md has the method."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import models
+import torch
+import training
+from engines import ENGINES
+from torch.export import Dim
+
+import tvmcast
+from tvmcast._bundle import bundle
+
+FROM_A_BUNDLE = """
+import numpy, tvmcast
+ones = numpy.ones((1, 128), "int64")
+tvmcast.load("model.tvmcast")(ones, ones)
+print(open("/proc/self/status").read())
+"""
+
+
+def megabytes(field: str, status: str | None = None) -> float:
+    status = status or Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
+
+
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def in_new_process(*arguments: object) -> dict[str, float]:
+    command = [sys.executable, __file__, *map(str, arguments)]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def first_call(engine: str) -> dict[str, float]:
+    case = models.minilm(128)
+    return {"seconds": seconds(lambda: ENGINES[engine](case)()), "peak_mb": megabytes("VmHWM")}
+
+
+def deep_compile(depth: str) -> dict[str, float]:
+    def compile_layers(count: int, width: int) -> None:
+        layers = (models.LlamaBlock(width) for _ in range(count))
+        tvmcast.compile(torch.nn.Sequential(*layers).eval(), (torch.randn(1, 64, width),))
+
+    compile_layers(1, 64)
+    before = megabytes("VmHWM")
+    taken = seconds(lambda: compile_layers(int(depth), 256))
+    return {"seconds": taken, "added_mb": megabytes("VmHWM") - before}
+
+
+def artifacts(folder: Path) -> dict[str, float]:
+    case, dims = models.minilm(128), {0: Dim("batch", max=32), 1: Dim("length", max=512)}
+    path, report = folder / "minilm.tvmcast", {}
+    tvmcast.compile(case.model, case.args, dynamic_shapes=(dims, dims)).save(path)
+    loaded = tvmcast.load(path)
+    for length in (16, 100, 128):
+        args = tuple(x[:, :length] for x in case.args)
+        pair = loaded, tvmcast.compile(case.model, args)
+        times = [[seconds(lambda f=f, args=args: f(*args)) for f in pair] for _ in range(100)]
+        report[f"time over static at {length}"] = statistics.median(a / b for a, b in times)
+    bundle(path, folder / "bundle", None)
+    files = (file for file in (folder / "bundle").rglob("*") if file.is_file())
+    report["bundle MB beside the artifact"] = (
+        sum(f.stat().st_size for f in files) - path.stat().st_size
+    ) / 1e6
+    (folder / "site").mkdir()
+    for package in Path(torch.__file__).parent.parent.glob("numpy*"):
+        (folder / "site" / package.name).symlink_to(package)
+    statuses = []
+
+    def start() -> None:
+        command, place = [sys.executable, "-S", "-c", FROM_A_BUNDLE], folder / "bundle"
+        statuses.append(subprocess.check_output(command, cwd=place, env={"PYTHONPATH": "../site"}))
+
+    report["seconds to a bundle's first result"] = statistics.median(
+        seconds(start) for _ in range(5)
+    )
+    return {**report, "bundle peak MB": megabytes("VmHWM", statuses[-1].decode())}
+
+
+def device() -> dict[str, float]:
+    place = tvmcast.device()
+    x, weight = (torch.ones(8, 8).to(place) for _ in range(2))
+
+    def six_ops() -> None:
+        torch.softmax(((x @ weight) + x).relu() * 0.5, 1).add_(1)
+
+    costs = [seconds(lambda: [six_ops() for _ in range(100)]) / 600 for _ in range(30)]
+    step = training.trainer(training.gpt2(2, 64, 4, 32), place)
+    resident = []
+    for _ in range(1000):
+        step()
+        resident.append(megabytes("VmRSS"))
+    return {
+        "microseconds to record an op": 1e6 * statistics.median(costs),
+        "MB after 100 steps": resident[99],
+        "MB after 1,000 steps": resident[-1],
+    }
+
+
+def main() -> None:
+    report = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("TVMCAST_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+            os.environ[name] = f"{folder}/{name}"
+        report["eager"] = in_new_process("first_call", "eager")
+        for engine in ("tvmcast", "inductor"):
+            for state in ("cold", "warm"):
+                report[f"{engine}, {state}"] = in_new_process("first_call", engine)
+        report["artifacts"], report["device"] = artifacts(Path(folder)), device()
+        os.environ["TVMCAST_CACHE_MB"] = "0"
+        report |= {f"{depth} layers": in_new_process("deep_compile", depth) for depth in (6, 60)}
+    for topic, figures in report.items():
+        print(topic, *(f"  {name}: {value:.2f}" for name, value in figures.items()), sep="\n")
+    Path("build").mkdir(exist_ok=True)
+    Path("build/overheads.json").write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    if len(sys.argv) > 1:
+        measure = {"first_call": first_call, "deep_compile": deep_compile}[sys.argv[1]]
+        print(json.dumps(measure(sys.argv[2])))
+    else:
+        main()

@@ -1,0 +1,99 @@
+"""A kernel whose operands are contiguous along other axes than its result.
+
+A square of vectors is computed along the operands' axes, transposed in registers, and stored along
+the result's. Both sides then use whole cache lines.
+"""
+
+import itertools
+from contextlib import AbstractContextManager
+
+from tvmcast.passes.cpu.code import Value
+from tvmcast.passes.cpu.kernel import Kernel
+from tvmcast.passes.cpu.loops import divides
+from tvmcast.passes.graph import Node
+from tvmcast.runtime.symbolic import Shape, Size, ceildiv, estimate, product, unflatten
+
+_SMALLEST = 2048
+_LONGEST_RUN = 3
+# The code repeats each op once for every lane.
+_MOST_OPS = 24
+# Squares on each side of a task, which then covers whole lines in both directions.
+_BLOCK = 4
+
+
+def _index(shape: Shape, rest: Shape, runs: dict[range, Size]) -> Shape:
+    index = list(rest)
+    for run, position in runs.items():
+        index[run.start : run.stop] = unflatten(position, shape[run.start : run.stop])
+    return tuple(index)
+
+
+def _length(shape: Shape, run: range) -> Size:
+    return product(shape[run.start : run.stop])
+
+
+def _is_gathered(kernel: Kernel, source: Node, run: range) -> bool:
+    trial, shape = Kernel(kernel.graph, kernel.machine), source.shape
+    rest = tuple(trial.index(trial.size(0), extent) for extent in shape)
+    with trial.vector_at(trial.size(0), _length(shape, run), whole=True) as position:
+        trial.value(source, _index(shape, rest, {run: position}))
+    return trial.gathers > 0
+
+
+def choose(kernel: Kernel, source: Node, trailing: list[range]) -> tuple[range, range] | None:
+    """The axes to read along and those to write along, if no run suits both."""
+    shape = source.shape
+    permutes = any(node.op == "permute" for node in kernel.nodes)
+    is_plain = source.dtype != "bool" and len(kernel.nodes) <= _MOST_OPS
+    if not (permutes and is_plain and estimate(source.numel) >= _SMALLEST):
+        return None
+
+    def is_long(run: range) -> bool:
+        return estimate(_length(shape, run)) >= kernel.lanes
+
+    writable = list(filter(is_long, trailing))
+    if not all(_is_gathered(kernel, source, run) for run in writable):
+        return None
+    real = [axis for axis, extent in enumerate(shape) if extent != 1]
+    runs = [
+        range(real[first], real[last] + 1)
+        for first, last in itertools.combinations_with_replacement(range(len(real)), 2)
+        if last - first < _LONGEST_RUN
+    ]
+    for run in sorted(filter(is_long, runs), key=lambda run: -estimate(_length(shape, run))):
+        after = [along for along in writable if along.start >= run.stop]
+        if after and not _is_gathered(kernel, source, run):
+            return run, after[-1]
+    return None
+
+
+def emit(kernel: Kernel, source: Node, across: range, along: range) -> None:
+    shape, lanes = source.shape, kernel.lanes
+    height, width, side = _length(shape, across), _length(shape, along), _BLOCK * lanes
+    others = [1 if axis in across or axis in along else extent for axis, extent in enumerate(shape)]
+    tasks = (*others, ceildiv(height, side), ceildiv(width, side))
+    with kernel.shared(product(tasks), product(tasks) * side * _BLOCK * 4) as task:
+        *rest, block_row, block_column = unflatten(task, tasks)
+
+        def squares(block: Size, extent: Size) -> AbstractContextManager[Value]:
+            first = kernel.size(block * _BLOCK)
+            return kernel.loop(first, (first + _BLOCK).at_most(kernel.size(ceildiv(extent, lanes))))
+
+        with squares(block_row, height) as down, squares(block_column, width) as right:
+            top, left, vectors = down * lanes, right * lanes, []
+            with kernel.vector_at(top, height) as row:
+                for lane in range(lanes):
+                    column = left + lane
+                    column = (
+                        column if divides(lanes, width) else column.at_most(kernel.size(width - 1))
+                    )
+                    at = _index(
+                        shape, tuple(rest), {across: row, along: kernel.index(column, width)}
+                    )
+                    vectors.append(kernel.value(source, at).spread(lanes))
+            with kernel.vector_at(left, width) as column_vector:
+                for lane, vector in enumerate(kernel.transpose(vectors)):
+                    is_inside = top + (0 if divides(lanes, height) else lane) < kernel.size(height)
+                    with kernel.when(is_inside):
+                        runs = {across: kernel.index(top + lane, height), along: column_vector}
+                        kernel.store(_index(shape, tuple(rest), runs), vector)

@@ -1,0 +1,268 @@
+"""Saving and loading."""
+
+import collections
+import json
+import random
+import zlib
+from pathlib import Path
+
+import models
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+import transformers
+import tvm
+from checks import assert_same, run_script
+from torch import nn, randn
+from torch.export import Dim
+
+import tvmcast
+from tvmcast import TvmcastError
+from tvmcast.runtime import container, cpu_features, native
+
+FIXTURES = Path(__file__).parent / "fixtures"
+Pair = collections.namedtuple("Pair", "low high")
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 20), nn.GELU(), nn.Linear(20, 3)).eval()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("a földer") / "mödel one.tvmcast"
+    compiled = tvmcast.compile(mlp(), (randn(1, 6),), dynamic_shapes=({0: Dim("n", max=40)},))
+    compiled.save(path)
+    return path, compiled
+
+
+def round_trip(tmp_path, model, *args, **options):
+    compiled = tvmcast.compile(model, args, **options)
+    compiled.save(tmp_path / "model.tvmcast")
+    return compiled, tvmcast.load(tmp_path / "model.tvmcast")
+
+
+def rewritten(source, path, **changes):
+    manifest, sections, _ = container.read(source)
+    container.write(path, {**manifest, **changes}, {k: [v] for k, v in sections.items()})
+    return path
+
+
+class Foreign:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_any_tensor_gives_the_compiled_models_bits(saved):
+    loaded, x = tvmcast.load(saved[0]), randn(6, 17).t()
+    expected = saved[1](x)
+    assert torch.equal(loaded(x), expected) and torch.equal(loaded(input=x), expected)
+    for given in (x.numpy(), x.numpy().astype(">f4"), Foreign(x.numpy())):
+        result = loaded(given)
+        assert isinstance(result, np.ndarray) and np.array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((randn(41, 6),), "at most 40"),
+        ((randn(2, 7),), r"'input': expected shape \(s\d+, 6\), got \(2, 7\)"),
+        ((np.zeros((2, 6)),), "expected dtype float32, got float64"),
+        (([1.0],), "expected a tensor, got list"),
+        ((torch.empty(2, 6, device="meta"),), "expected a dense CPU tensor"),
+        ((), r"expected 1 \(input\), got 0"),
+    ],
+)
+def test_a_wrong_call_is_named(saved, args, message):
+    with pytest.raises(TvmcastError, match=message):
+        tvmcast.load(saved[0])(*args)
+
+
+def test_structure_constants_and_bfloat16(tmp_path):
+    def model(batch, scale):
+        x = batch["x"] * scale + batch["rest"][0]
+        return {"pair": Pair(x.amin(), x.amax()), "all": [x, None, x.shape[0]], "top": x.max(0)}
+
+    args = {"x": randn(4).bfloat16(), "rest": (randn(4).bfloat16(),)}, 2.0
+    compiled, loaded = round_trip(tmp_path, model, *args)
+    actual, expected = loaded(*args), compiled(*args)
+    assert_same([actual["pair"].high, actual["all"]], [expected["pair"].high, expected["all"]])
+    assert actual["top"].indices == expected["top"].indices
+    assert [spec["name"] for spec in loaded.manifest["outputs"]][:3] == [
+        "pair.low",
+        "pair.high",
+        "all.0",
+    ]
+    with pytest.raises(TvmcastError, match=r"expected 2\.0, which was compiled in"):
+        loaded(args[0], 3.0)
+    with pytest.raises(TvmcastError, match=r"expected dict with the entries \['x', 'rest'\]"):
+        loaded({"x": args[0]["x"]}, 2.0)
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(2))
+
+    def forward(self, x):
+        return self.total.add_(x.mul_(2)) + 0
+
+
+def test_state_and_written_arguments(tmp_path):
+    _, loaded = round_trip(tmp_path, Counter().eval(), torch.ones(2))
+    x = np.ones(2, np.float32)
+    assert [loaded(x).tolist() for _ in range(2)] == [[3, 3], [7, 7]] and x.tolist() == [4, 4]
+
+
+def test_conditions_on_sizes_and_indices_are_still_checked(tmp_path):
+    def model(x, at):
+        return x[at] if x.shape[0] % 3 == 0 else x
+
+    shapes = {"x": {0: Dim.DYNAMIC}, "at": None}
+    _, loaded = round_trip(tmp_path, model, randn(6), torch.tensor([1]), dynamic_shapes=shapes)
+    assert loaded(torch.arange(9.0), torch.tensor([8])).item() == 8
+    with pytest.raises(TvmcastError, match="traced for sizes that satisfy"):
+        loaded(randn(7), torch.tensor([1]))
+    with pytest.raises(IndexError, match=Path(__file__).name):
+        loaded(randn(9), torch.tensor([9]))
+
+
+def test_the_weights_are_safetensors_and_the_graph_is_json(saved):
+    manifest, sections, _ = container.read(saved[0])
+    weights = safetensors.numpy.load(bytes(sections["weights"]))
+    listed = {spec["name"]: tuple(spec["shape"]) for spec in manifest["plan"]["constants"]}
+    assert {name: array.shape for name, array in weights.items()} == listed
+    graphs = json.loads(zlib.decompress(sections["graph"]))
+    assert len(graphs["prepare"]["results"]) == len(listed)
+    assert tvm.__version__ == native.TVM_VERSION
+
+
+def test_code_for_another_tvm_is_rebuilt_from_the_graph(saved, tmp_path):
+    manifest, sections, _ = container.read(saved[0])
+    stale = {
+        name: [b"stale" if name in ("kernels", "program") else s] for name, s in sections.items()
+    }
+    container.write(tmp_path / "old", {**manifest, "versions": {"tvm": "0.1"}}, stale)
+    x = randn(9, 6)
+    assert torch.equal(tvmcast.load(tmp_path / "old")(x), saved[1](x))
+
+
+@pytest.mark.parametrize("rebuilds", [False, True])
+def test_version_1_files_still_open(tmp_path, rebuilds):
+    """These are never written again: every later release must open them as they are."""
+    path, cases = FIXTURES / "v1.tvmcast", np.load(FIXTURES / "v1.npz")
+    loaded = tvmcast.load(rewritten(path, tmp_path / "old", abi=0) if rebuilds else path)
+    np.testing.assert_allclose(loaded(cases["ids"]), cases["expected"], rtol=1e-5, atol=1e-6)
+    policy = tvmcast.Policy.load(FIXTURES / "v1-policy.json")
+    assert (policy.dtype, policy.storage, policy.rules["linear"]) == (
+        "float16",
+        "activations",
+        "low",
+    )
+    assert policy.overrides == (("softmax", "low"), ("encoder.7.*", "fp32"))
+
+
+def header(text):
+    return container.MAGIC + len(text).to_bytes(8, "little") + bytes(32) + text
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "it is empty"),
+        (lambda data: data[:20], "truncated"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: b"PK\3\4" + data, "not a tvmcast artifact"),
+        (lambda data: data[:-1] + b"?", "'weights' is damaged or altered"),
+        (lambda data: data.replace(b'"float32"', b'"float64"'), "manifest is damaged or altered"),
+        (lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "version is 2"),
+        (lambda data: header(b"[" * 10**6), "nested deeper than the limit of 64"),
+        (lambda data: header(b" " * 2**25), "larger than the limit"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(saved, tmp_path, monkeypatch, damage, message):
+    monkeypatch.setattr(native, "load", lambda *_: pytest.fail("its code was loaded"))
+    (path := tmp_path / "bad.tvmcast").write_bytes(damage(saved[0].read_bytes()))
+    with pytest.raises(TvmcastError, match=f"bad.tvmcast: .*{message}"):
+        tvmcast.load(path)
+
+
+def test_an_artifact_for_another_machine_is_refused(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(native, "load", lambda *_: pytest.fail("its code was loaded"))
+    target = container.read(saved[0]).manifest["target"]
+    for changes, message in [
+        ({"target": {**target, "architecture": "riscv64"}}, "it is for riscv64"),
+        ({"gpu": {"kind": "cuda"}}, "needs a GPU"),
+        ({"inputs": None}, "manifest is not valid"),
+    ]:
+        with pytest.raises(TvmcastError, match=message):
+            tvmcast.load(rewritten(saved[0], tmp_path / "other", **changes))
+    monkeypatch.setattr(cpu_features, "_flags", set)
+    with pytest.raises(TvmcastError, match=f"lacks: {target['features'][0]}"):
+        tvmcast.load(saved[0])
+
+
+def test_any_damage_is_refused_or_harmless(saved, tmp_path):
+    whole, x, chance = saved[0].read_bytes(), randn(3, 6), random.Random(0)
+    refused = 0
+    for number in range(600):
+        at = chance.randrange(len(whole) if number % 2 else 4000)
+        length = chance.choice([1, 1, 2, 8, 300])
+        replacement = chance.choice(
+            [b"", bytes(length), chance.randbytes(length), b"9" * 2 * length]
+        )
+        data = whole[:at] + replacement + (whole[at + length :] if number % 10 else b"")
+        (path := tmp_path / str(number)).write_bytes(data)
+        try:
+            assert torch.equal(tvmcast.load(path)(x), saved[1](x))
+        except TvmcastError:
+            refused += 1
+    assert refused > 400
+
+
+def test_a_failed_or_killed_save_leaves_the_earlier_file(saved, tmp_path):
+    (path := tmp_path / "model.tvmcast").write_bytes(whole := saved[0].read_bytes())
+    script = f"""
+        import os, resource, signal, torch, tvmcast
+        model = tvmcast.compile(torch.nn.Linear(700, 700).eval(), (torch.ones(700),))
+        if not (child := os.fork()):
+            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            model.save({str(path)!r})
+        print(os.waitpid(child, 0)[1])
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+        try:
+            model.save({str(path)!r})
+        except OSError as error:
+            print(os.path.basename(error.filename))
+    """
+    assert run_script(script).split() == ["9", "model.tvmcast"]
+    assert path.read_bytes() == whole
+
+
+def test_with_no_c_compiler_compile_runs_and_save_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    x = randn(3, 11)
+    compiled = tvmcast.compile(lambda x: x.softmax(0) * 1.75, (x,))
+    assert_same(compiled(x), x.softmax(0) * 1.75)
+    with pytest.raises(TvmcastError, match="install a C compiler"):
+        compiled.save(tmp_path / "model.tvmcast")
+
+
+def test_one_minilm_artifact_serves_every_size(tmp_path, download):
+    model = download(models.pretrained, transformers.AutoModel, models.MINILM)
+    ids, mask = models.tokens(models.MINILM, 512)
+    dims = {0: Dim("batch", max=32), 1: Dim("length", max=512)}
+    sizes = {}
+    for precision in ("float16", "float32"):
+        options = {"precision": precision, "dynamic_shapes": (dims, dims)}
+        compiled, loaded = round_trip(tmp_path, model, ids[:, :1], mask[:, :1], **options)
+        sizes[precision] = (tmp_path / "model.tvmcast").stat().st_size
+    assert sizes["float16"] <= 0.55 * sizes["float32"]
+    for batch, length in [(1, 1), (32, 5), (3, 100), (1, 512)]:
+        args = ids[:, :length].repeat(batch, 1), mask[:, :length].repeat(batch, 1)
+        actual = loaded(*args)
+        assert torch.equal(actual.last_hidden_state, compiled(*args).last_hidden_state)
+        assert models.relative_error(actual.to_tuple(), model(*args).to_tuple()) <= 1e-4

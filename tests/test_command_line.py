@@ -1,0 +1,160 @@
+"""The `tvmcast` command, and the bundles that it writes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from torch import nn
+
+import tvmcast
+from tvmcast._cli import main
+
+AARCH64_PACKAGES = Path(__file__).parent.parent / "build" / "aarch64"
+IDS = np.random.default_rng(0).integers(30, size=(3, 19))
+SOURCE = """
+import torch
+
+def build():
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(24, 2, 70, batch_first=True)
+    return torch.nn.Sequential(torch.nn.Embedding(30, 24), layer).eval()
+
+def with_example():
+    return build(), (torch.zeros(1, 4, dtype=torch.int64),)
+"""
+DYNAMIC = ["--dynamic", "input:0=batch", "--dynamic", "input:1=length:..50"]
+
+
+def expected():
+    exec(SOURCE, names := {})
+    with torch.no_grad():
+        return names["build"]()(torch.from_numpy(IDS)).numpy()
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / "wörk here").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    Path("networks.py").write_text(SOURCE)
+    np.save("ids.npy", IDS)
+
+    def run(*arguments, fails=False):
+        assert main([*map(str, arguments), "--json"]) == int(fails), capsys.readouterr().err
+        printed = capsys.readouterr()
+        return printed.err if fails else json.loads(printed.out)
+
+    return run
+
+
+def test_compile_inspect_run_and_bench(command, capsys):
+    command("compile", "networks:with_example", "-o", "m.tvmcast", *DYNAMIC)
+    report = command("inspect", "m.tvmcast")
+    assert [size["max"] for size in report["sizes"]] == [None, 50] and report["obstacle"] is None
+    np.savez("ids.npz", input=IDS)
+    safetensors.numpy.save_file({"input": IDS}, "ids.safetensors")
+    for given, written, read in [
+        ("input=ids.npy", "out.npy", np.load),
+        ("ids.npz", "out.safetensors", lambda path: safetensors.numpy.load_file(path)["output"]),
+        ("ids.safetensors", "out.npz", lambda path: np.load(path)["output"]),
+    ]:
+        command("run", "m.tvmcast", given, "-o", written)
+        np.testing.assert_allclose(read(written), expected(), atol=1e-5)
+    assert command("bench", "m.tvmcast", "--runs", 3)["runs"] == 3
+    assert (
+        main(["inspect", "m.tvmcast"]) == 0 and "name input, dtype int64" in capsys.readouterr().out
+    )
+
+
+def test_compile_a_pt2_file_under_a_policy(command):
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    torch.export.save(torch.export.export(model, (x,)), "model.pt2")
+    tvmcast.Policy.default("cuda", "bfloat16").save("policy.json")
+    command("compile", "model.pt2", "-o", "m.tvmcast", "--policy", "policy.json")
+    result = tvmcast.load("m.tvmcast")(x)
+    assert torch.equal(result, result.bfloat16().float())
+    torch.testing.assert_close(result, model(x), rtol=0, atol=3e-2)
+
+
+def test_cache_and_doctor(command, monkeypatch):
+    monkeypatch.setenv("TVMCAST_CACHE_DIR", "cache")
+    command("compile", "networks.py:build", "--input", "ids.npy", "-o", "m.tvmcast")
+    assert [command("cache")["entries"], command("cache", "clear")["entries"]] == [1, 0]
+    monkeypatch.setenv("PATH", "")
+    host, *_ = command("doctor")["targets"]
+    assert host["runs"] and not host["saves"] and "install a C compiler" in host["note"]
+
+
+def test_mistakes_get_one_line(command):
+    command("compile", "networks:with_example", "-o", "m.tvmcast", *DYNAMIC)
+    np.save("far.npy", IDS + 30)
+    Path("text.npy").write_text("1 2 3")
+    Path("text.pt2").write_text("1 2 3")
+    for arguments, message in [
+        ("compile nowhere:build -o x", "No module named 'nowhere'"),
+        ("compile networks:build -o x", "give them with --input"),
+        ("compile text.pt2 -o x", "not a file that torch.export.save wrote"),
+        ("compile networks:with_example -o x --target gpu", "the valid ones are llvm"),
+        ("compile networks:with_example -o x --dynamic input", "expected INPUT:AXIS=NAME"),
+        ("compile networks:with_example -o no/x", "does not exist"),
+        ("inspect missing", "No such file"),
+        ("inspect ids.npy", "not a tvmcast artifact"),
+        ("run m.tvmcast", "expected the inputs input; got none"),
+        ("run m.tvmcast far.npy", "index out of range"),
+        ("run m.tvmcast text.npy", "cannot read text.npy"),
+        ("run m.tvmcast ids.npy -o out.txt", "ends in .npy, .npz"),
+        ("bundle m.tvmcast -o .", "already exists"),
+    ]:
+        printed = command(*arguments.split(), fails=True)
+        assert message in printed and printed.count("\n") == 1
+
+
+def test_a_bundle_runs_with_only_numpy(command):
+    command("compile", "networks:with_example", "-o", "m.tvmcast", *DYNAMIC)
+    assert command("bundle", "m.tvmcast", "-o", "bündle")["bytes"] < 20e6
+    Path("site").mkdir()
+    for folder in Path(np.__file__).parent.parent.glob("numpy*"):
+        Path("site", folder.name).symlink_to(folder)
+    script = """if True:
+        import importlib.util, numpy, tvmcast
+        assert not importlib.util.find_spec("torch") and not importlib.util.find_spec("tvm")
+        numpy.save("../out.npy", tvmcast.load("model.tvmcast")(numpy.load("../ids.npy")))
+    """
+    bare = {"PYTHONPATH": "../site", "PATH": ""}
+    subprocess.run([sys.executable, "-S", "-c", script], cwd="bündle", env=bare, check=True)
+    np.testing.assert_allclose(np.load("out.npy"), expected(), atol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["llvm:x86-64-v2", "llvm:aarch64"])
+def test_the_c_example_runs_a_bundle(command, target):
+    compiler, emulator, packages = "cc", [], []
+    if target == "llvm:aarch64":
+        compiler, emulator = (
+            "aarch64-linux-gnu-gcc",
+            ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"],
+        )
+        packages = ["--packages", AARCH64_PACKAGES]
+        if not (shutil.which(compiler) and shutil.which(emulator[0]) and AARCH64_PACKAGES.exists()):
+            reason = "needs qemu-user, g++-aarch64-linux-gnu and `make build/aarch64`"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    command("compile", "networks:with_example", "-o", "m.tvmcast", "--target", target, *DYNAMIC)
+    command("bundle", "m.tvmcast", "-o", "bundle", *packages)
+    os.chdir("bundle")
+    flags = "-Wall -Werror -Itvm_ffi/include -Ltvm_ffi/lib -ltvm_ffi -ldl -Wl,-rpath,$ORIGIN/tvm_ffi/lib"
+    subprocess.run([compiler, "run_bundle.c", "-o", "run", *flags.split()], check=True)
+
+    def run(ids):
+        ids.tofile("ids.raw")
+        arguments = [*emulator, "./run", *map(str, ids.shape), "ids.raw", "out.raw"]
+        return subprocess.run(arguments, capture_output=True, text=True, timeout=120).stderr
+
+    assert run(IDS) == ""
+    np.testing.assert_allclose(np.fromfile("out.raw", "f4"), expected().ravel(), atol=1e-5)
+    assert "index out of range" in run(IDS + 30) and "outside" in run(np.tile(IDS, 3))
