@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench sweep conformance clean
+.PHONY: demo test lint bench sweep conformance gpu-kit notebooks clean
 
 demo: .venv/dev
 	$(BIN)/python examples/sentence_similarity.py
@@ -26,7 +26,15 @@ bench: .venv/bench
 
 sweep: .venv/dev
 	TVMCAST_SWEEP=float32,int64,bool,float16,bfloat16 $(BIN)/pytest --numprocesses 2 --timeout 3600 \
-		tests/test_op_database.py tests/test_random_graphs.py tests/test_training.py
+		tests/test_op_database.py tests/test_random_graphs.py tests/test_training.py \
+		tests/test_gpu_builds.py
+
+notebooks: .venv/dev
+	printf '%s\n' notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter execute
+
+gpu-kit: .venv/dev
+	rm -rf build/gpu-kit
+	$(BIN)/python benchmarks/gpu_kit.py build/gpu-kit $(ARGS)
 
 conformance: .venv/dev
 	$(BIN)/python tests/conformance.py $(ARGS)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tvmcast.runtime.errors import (
     FallbackWarning,
+    PolicyWarning,
     RecompileWarning,
     TvmcastError,
     UnsupportedOpError,
@@ -13,10 +14,13 @@ from tvmcast.runtime.metrics import metrics, set_strict
 from tvmcast.runtime.policy import Policy
 
 if TYPE_CHECKING:
+    from tvmcast._autocast import autocast
     from tvmcast._compile import compile
-    from tvmcast._device import device, sync
+    from tvmcast._device import device, pending, sync
+    from tvmcast._fit import fit_policy
     from tvmcast._load import load
     from tvmcast._model import CompiledModel
+    from tvmcast._numerics import numerics
     from tvmcast.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -24,14 +28,19 @@ __all__ = [
     "CompiledModel",
     "FallbackWarning",
     "Policy",
+    "PolicyWarning",
     "RecompileWarning",
     "TvmcastError",
     "UnsupportedOpError",
+    "autocast",
     "compile",
     "device",
+    "fit_policy",
     "get_num_threads",
     "load",
     "metrics",
+    "numerics",
+    "pending",
     "set_num_threads",
     "set_strict",
     "sync",
@@ -43,6 +52,10 @@ _LAZY = {
     "CompiledModel": "tvmcast._model",
     "device": "tvmcast._device",
     "load": "tvmcast._load",
+    "autocast": "tvmcast._autocast",
+    "fit_policy": "tvmcast._fit",
+    "numerics": "tvmcast._numerics",
+    "pending": "tvmcast._device",
     "sync": "tvmcast._device",
     "get_num_threads": "tvmcast.runtime.threads",
     "set_num_threads": "tvmcast.runtime.threads",

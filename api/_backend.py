@@ -1,22 +1,23 @@
 """The CPU behind the "tvm" device."""
 
+import ctypes
 import itertools
 import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from tvmcast._inputs import allocate
+from tvmcast._inputs import allocate, in_profiler
 from tvmcast._program import Program
 from tvmcast._progress import ProgressBar
 from tvmcast.compiler.lowering.driver import Lowered, NotLowered, lower
-from tvmcast.compiler.targets import CpuTarget
+from tvmcast.compiler.targets import AnyTarget
 from tvmcast.runtime.device.backend import BackendDevice, Computation, Region
 from tvmcast.runtime.dtypes import ITEMSIZE
-from tvmcast.runtime.executable import Function
+from tvmcast.runtime.executable import Runnable
 from tvmcast.runtime.memory import Scratch
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.symbolic import evaluate
@@ -27,23 +28,25 @@ _LARGEST_POOL = 1 << 30
 _POOLED_RUNS = 8
 
 
-class _Pool:
-    """Blocks that recent steps freed. Fresh memory costs a page fault for every 4 KiB."""
+T = TypeVar("T")
 
-    def __init__(self) -> None:
-        self._run = 0
-        self._free: dict[int, list[tuple[int, torch.Tensor]]] = defaultdict(list)
-        self._nbytes = 0
 
-    def take(self, nbytes: int) -> torch.Tensor:
+class Pool(Generic[T]):
+    """Blocks that recent steps freed. Fresh host memory costs a page fault for every 4 KiB."""
+
+    def __init__(self, make: Callable[[int], T], smallest: int) -> None:
+        self._make, self._smallest = make, smallest
+        self._run = self._nbytes = 0
+        self._free: dict[int, list[tuple[int, T]]] = defaultdict(list)
+
+    def take(self, nbytes: int) -> T:
         if blocks := self._free.get(nbytes):
             self._nbytes -= nbytes
             return blocks.pop()[1]
-        with torch.inference_mode(False):
-            return allocate([nbytes], torch.uint8)
+        return self._make(nbytes)
 
-    def give_back(self, block: torch.Tensor, nbytes: int) -> None:
-        if nbytes >= _SMALLEST_POOLED and self._nbytes + nbytes <= _LARGEST_POOL:
+    def give_back(self, block: T, nbytes: int) -> None:
+        if nbytes >= self._smallest and self._nbytes + nbytes <= _LARGEST_POOL:
             self._nbytes += nbytes
             self._free[nbytes].append((self._run, block))
 
@@ -57,7 +60,12 @@ class _Pool:
                 del self._free[nbytes]
 
 
-_pool = _Pool()
+def _host_bytes(nbytes: int) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return allocate([nbytes], torch.uint8)
+
+
+_pool = Pool(_host_bytes, _SMALLEST_POOLED)
 
 
 class HostData:
@@ -85,17 +93,23 @@ def weight_sources(computation: Computation, result: Lowered) -> list[int | torc
     return [positions[id(w)] if id(w) in positions else w.contiguous() for w in result.weights]
 
 
+def packed_numbers(inputs: Sequence[Region | float]) -> bytes:
+    """A word for each of the inputs that is a number."""
+    numbers = [value for value in inputs if not isinstance(value, Region)]
+    return struct.pack("=" + "".join([_NUMBER_FORMATS[type(x)] for x in numbers]), *numbers)
+
+
 class _DeviceProgram:
-    def __init__(self, computation: Computation, target: CpuTarget, scratch: Scratch) -> None:
+    def __init__(self, computation: Computation, target: AnyTarget, scratch: Scratch) -> None:
         with ProgressBar() as progress:
             progress.start("lowering")
             result = lowered(computation)
             self.executable = Program(result.graph, None, target, progress).executable
         self._sources, self._scratch = weight_sources(computation, result), scratch
         self._own = object()
-        self._bound: list[tuple[Any, Function, list[Any]]] = []
+        self._bound: list[tuple[Any, Runnable, list[Any]]] = []
 
-    def bound_to(self, weights: Sequence[Region]) -> Function:
+    def bound_to(self, weights: Sequence[Region]) -> Runnable:
         """`main` on prepared weights, which are kept until a weight changes."""
         identities = [(data.serial, offset) for data, offset in weights]
         for known, function, _ in self._bound:
@@ -118,7 +132,7 @@ class _DeviceProgram:
 class CpuBackend:
     dtypes = frozenset(getattr(torch, name) for name in ITEMSIZE)
 
-    def __init__(self, target: CpuTarget) -> None:
+    def __init__(self, target: AnyTarget) -> None:
         self.device, self._target, self._scratch = BackendDevice(target.name), target, Scratch()
 
     def default_policy(self, dtype: torch.dtype) -> Policy:
@@ -132,7 +146,7 @@ class CpuBackend:
             return next(iter(error.reasons.values()))
         return None
 
-    def compile(self, computation: Computation) -> _DeviceProgram:
+    def compile(self, computation: Computation) -> Any:
         return _DeviceProgram(computation, self._target, self._scratch)
 
     def execute(
@@ -143,18 +157,16 @@ class CpuBackend:
         sizes: Mapping[str, int],
     ) -> list[Any]:
         main = program.bound_to(weights)
-        numbers = [value for value in inputs if not isinstance(value, Region)]
-        words = HostData(8 * len(numbers))
-        layout = "".join([_NUMBER_FORMATS[type(value)] for value in numbers])
-        struct.pack_into(f"={layout}", words.block.numpy(), 0, *numbers)
-        next_word = itertools.count(words.address, 8).__next__
+        words = ctypes.create_string_buffer(packed_numbers(inputs))
+        next_word = itertools.count(ctypes.addressof(words), 8).__next__
         addresses = [x[0].address + x[1] if isinstance(x, Region) else next_word() for x in inputs]
         results = [HostData(evaluate(spec.nbytes, sizes)) for spec in main.plan.outputs]
         _pool.age()
-        main(sizes, addresses + [result.address for result in results])
+        with in_profiler("device graph"):
+            main(sizes, addresses + [result.address for result in results])
         return results
 
-    def upload(self, nbytes: int) -> tuple[HostData, torch.Tensor]:
+    def upload(self, nbytes: int) -> tuple[Any, torch.Tensor]:
         data = HostData(nbytes)
         return data, data.block
 

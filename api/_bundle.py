@@ -76,7 +76,7 @@ def _header(contents: Contents) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _copy_loader(folder: Path, packages: Path | None) -> None:
+def copy_loader(folder: Path, packages: Path | None) -> None:
     ours, unused = Path(__file__).parent, shutil.ignore_patterns(*_UNUSED.split())
     shutil.copytree(Path(native.__file__).parent, folder / "tvmcast" / "runtime", ignore=unused)
     for name in ("__init__.py", "_load.py"):
@@ -90,8 +90,10 @@ def _copy_loader(folder: Path, packages: Path | None) -> None:
     for record in ffi.parent.glob("apache_tvm_ffi-*.dist-info"):
         shutil.copytree(record, folder / record.name)
     shutil.copy(typing_extensions.__file__, folder)
-    shutil.copy(runtime, folder / "lib")
-    shutil.copy(ours / "run_bundle.c", folder)
+    (folder / "lib").mkdir(exist_ok=True)
+    for name in (runtime.name, "libtvm_runtime_cuda.so", "libtvm_runtime_rocm.so"):
+        if runtime.with_name(name).exists():
+            shutil.copy(runtime.with_name(name), folder / "lib")
 
 
 def bundle(source: Path, folder: Path, packages: Path | None) -> None:
@@ -100,12 +102,12 @@ def bundle(source: Path, folder: Path, packages: Path | None) -> None:
         raise ArtifactError(f"{folder} already exists; remove it, or name another folder")
     with artifact.reading(source) as contents:
         manifest, header = contents.manifest, _header(contents)
-    if (manifest["abi"], manifest["versions"]["tvm"]) != (native.ABI_VERSION, native.TVM_VERSION):
+    if not artifact.is_current(manifest):
         raise ArtifactError(
             f"{source} is for another TVM; bundle it with the tvmcast that wrote it"
         )
     architecture = manifest["target"]["architecture"]
-    if packages is None and architecture != platform.machine():
+    if packages is None and not manifest["gpu"] and architecture != platform.machine():
         raise ArtifactError(
             f"{source} is for {architecture}, so it needs TVM's libraries for that machine. "
             f"Pass --packages DIR, after: pip install --no-deps --target DIR --platform "
@@ -117,10 +119,12 @@ def bundle(source: Path, folder: Path, packages: Path | None) -> None:
     try:
         (partial / "lib").mkdir(parents=True)
         shutil.copyfile(source, partial / ARTIFACT)
-        for section, name in _CODE.items():
-            (partial / "lib" / name).write_bytes(contents.sections[section])
-        (partial / "model.h").write_text(header)
-        _copy_loader(partial, packages)
+        if not manifest["gpu"]:
+            for section, name in _CODE.items():
+                (partial / "lib" / name).write_bytes(contents.sections[section])
+            (partial / "model.h").write_text(header)
+            shutil.copy(Path(__file__).with_name("run_bundle.c"), partial)
+        copy_loader(partial, packages)
         partial.replace(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -28,7 +28,8 @@ def _compile(options: Options) -> Report:
     from tvmcast.compiler import linker, targets
 
     precision = tvmcast.Policy.load(options.policy) if options.policy else options.precision
-    linker.require(targets.resolve(options.target).architecture)
+    if isinstance(target := targets.resolve(options.target), targets.CpuTarget):
+        linker.require(target.architecture)
     if not options.output.parent.is_dir():
         raise ArgumentError(f"the folder {options.output.parent} does not exist")
     model, args, kwargs, shapes = _sources.find(options.source, options.input, options.dynamic)
@@ -36,6 +37,28 @@ def _compile(options: Options) -> Report:
         options.output
     )
     return {"artifact": str(options.output), "bytes": options.output.stat().st_size}
+
+
+def _fit_policy(options: Options) -> Report:
+    """find the policy with the most 16-bit work within an error budget"""
+    from tvmcast import _sources
+
+    policy = tvmcast.Policy
+    start = (
+        policy.load(options.start)
+        if options.start
+        else policy.default(options.target, options.precision)
+    )
+    source = _sources.find(options.source, options.sample[:1], [])
+    calls = [_sources.arguments([path]) for path in options.sample] or [
+        (source.args, source.kwargs)
+    ]
+    names = _sources.names_of(source.model)
+    samples = [names.by_name(args or (), kwargs) if kwargs else args for args, kwargs in calls]
+    fitted = tvmcast.fit_policy(source.model, samples, options.max_error, start)
+    fitted.save(options.output)
+    promoted = [{"match": match, "reason": reason} for match, reason in fitted.reasons.items()]
+    return {"policy": str(options.output), "promoted": promoted}
 
 
 def _specs(manifest: Report, key: str) -> list[TensorSpec]:
@@ -158,7 +181,7 @@ def _doctor(_: Options) -> Report:
     import torch
     import tvm
 
-    from tvmcast.compiler import linker, targets
+    from tvmcast.compiler import gpu_toolchains, linker, targets
 
     found = []
     for target in map(targets.resolve, targets.NAMES):
@@ -169,9 +192,12 @@ def _doctor(_: Options) -> Report:
         ]
         abilities = {"builds": True, "saves": saves, "runs": target.obstacle is None}
         found.append({"name": target.name, **abilities, "note": "; ".join(filter(None, notes))})
-    for name in ("cuda", "rocm"):
-        abilities = dict.fromkeys(("builds", "saves", "runs"), False)
-        found.append({"name": name, **abilities, "note": "this release has no such backend"})
+    for kind, known in targets.GPUS.items():
+        advice = gpu_toolchains.missing(kind)
+        for target in (targets.resolve(f"{kind}:{architecture}") for architecture in known):
+            abilities = {"builds": not advice, "saves": not advice, "runs": target.obstacle is None}
+            note = "; ".join(filter(None, [advice, target.obstacle]))
+            found.append({"name": target.name, **abilities, "note": note})
     versions = {"tvmcast": tvmcast.__version__, "tvm": tvm.__version__, "torch": torch.__version__}
     return {"versions": versions, "targets": found, "cache": str(cache.folder())}
 
@@ -188,7 +214,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[Options], Report]) -> Callable[..., object]:
-        name = run.__name__.removeprefix("_")
+        name = run.__name__.removeprefix("_").replace("_", "-")
         add = (
             sub := commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         ).add_argument
@@ -209,6 +235,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--precision", default="float32")
     add("--policy", type=Path, help="a policy file, in place of --precision")
     add("--dynamic", action="append", default=[], metavar="INPUT:AXIS=NAME[:MIN..MAX]")
+    add = command(_fit_policy)
+    add("source", help="as for compile")
+    add("-o", "--output", type=Path, required=True)
+    add("--max-error", type=float, required=True)
+    add("--sample", action="append", default=[], help="a file that holds one call's inputs")
+    add("--target", default="llvm", help="whose default policy to start from")
+    add("--precision", default="float16")
+    add("--start", type=Path, help="a policy file, in place of --target and --precision")
     command(_run)("-o", "--output", type=Path, help="a .npy, .npz or .safetensors file")
     command(_inspect)
     add = command(_bench)

@@ -1,5 +1,7 @@
 """`tvmcast.compile`."""
 
+import contextlib
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,18 +12,25 @@ import tvm
 from tvmcast._model import CompiledModel
 from tvmcast._program import Program
 from tvmcast._progress import ProgressBar
-from tvmcast.compiler import targets
+from tvmcast.compiler import sizes, targets
 from tvmcast.compiler.capture import capture
 from tvmcast.compiler.lowering.driver import lower
-from tvmcast.runtime.errors import ArgumentError
+from tvmcast.runtime.constraints import ShapeChecker
+from tvmcast.runtime.errors import ArgumentError, TargetError
+from tvmcast.runtime.plan import TensorSpec
 from tvmcast.runtime.policy import Policy, precision_name
 
 
-def policy_for(precision: Any) -> Policy | None:
-    if isinstance(precision, Policy):
-        return precision
-    dtype = precision_name(precision)
-    return None if dtype == "float32" else Policy.default("llvm", dtype)
+def policy_for(precision: Any, target: targets.AnyTarget) -> Policy | None:
+    if isinstance(precision, os.PathLike) or str(precision).lower().endswith(".json"):
+        precision = Policy.load(precision)
+    policy = precision if isinstance(precision, Policy) else None
+    dtype = policy.dtype if policy else precision_name(precision)
+    if isinstance(target, targets.CpuTarget):
+        return policy or (None if dtype == "float32" else Policy.default("llvm", dtype))
+    if dtype == "bfloat16" and not target.gpu.has_bfloat16:
+        raise TargetError(f"{target.name} has no bfloat16, which came with sm_80; use float16")
+    return policy or (None if dtype == "float32" else Policy.default(target.kind, dtype))
 
 
 def _check_arguments(model: Any, args: Any, kwargs: Any) -> None:
@@ -42,8 +51,51 @@ def _check_arguments(model: Any, args: Any, kwargs: Any) -> None:
             "the model is in training mode, so any dropout stays random and batch norm uses each "
             "batch's statistics; call model.eval() first for inference. Compiled outputs carry no "
             "gradient",
-            stacklevel=3,
+            stacklevel=4,
         )
+
+
+class Traced:
+    """A model that has been traced and lowered, to be built under any policy."""
+
+    def __init__(
+        self, model: Any, args: Any, kwargs: Any, shapes: Any, progress: ProgressBar
+    ) -> None:
+        _check_arguments(model, args, kwargs)
+        progress.start("tracing")
+        self.captured = captured = capture(model, args, kwargs or {}, shapes)
+        progress.start("lowering")
+        self._state = state = [node for node in captured.weights if node in captured.mutations]
+        fixed = {node: value for node, value in captured.weights.items() if node not in state}
+        outputs = [*captured.outputs, *captured.mutations.values()]
+        self.lowered = lower(captured.program.graph, [*captured.inputs, *state], fixed, outputs)
+        named = zip(captured.arguments.examples, self.lowered.graph.params)
+        specs = [TensorSpec(name, node.shape, node.dtype) for name, node in named]
+        self._shapes = ShapeChecker(specs, sizes.constraints(captured.program, specs))
+
+    def accepts(self, args: Any, kwargs: Any) -> bool:
+        with contextlib.suppress(ArgumentError):
+            self._shapes.sizes(
+                tuple(x.shape for x in self.captured.arguments.tensors(args, kwargs))
+            )
+            return True
+        return False
+
+    def build(
+        self,
+        policy: Policy | None,
+        target: targets.AnyTarget,
+        progress: ProgressBar,
+        observes: bool = False,
+    ) -> CompiledModel:
+        graph = self.lowered.graph
+        if policy is not None:
+            policy._report_unmatched(node.origin for node in graph.nodes())
+        weights = [w.detach().cpu().resolve_neg().contiguous() for w in self.lowered.weights]
+        program = Program(graph, policy, target, progress, observes)
+        constants = program.prepare([weight.data_ptr() for weight in weights], progress)
+        parts = self._state, self._shapes, self.lowered.takes_seed
+        return CompiledModel(self.captured, *parts, program, constants)
 
 
 def compile(
@@ -60,21 +112,16 @@ def compile(
         model: A Module, a function or an ExportedProgram.
         args: Example positional arguments. Tensors fix shapes and dtypes, anything else its value.
         kwargs: Example keyword arguments.
-        target: "llvm" for this CPU, a portable one such as "llvm:x86-64-v3", or a TVM target.
-        precision: "float32", "float16", "bfloat16", the torch dtype, or a `Policy`.
+        target: "llvm" for this CPU, a portable one such as "llvm:x86-64-v3", a GPU such as
+            "cuda" or "rocm:gfx942", or a TVM target.
+        precision: "float32", "float16", "bfloat16", the torch dtype, a `Policy` or its file.
         dynamic_shapes: The sizes that may vary between calls, as `torch.export` takes them.
     """
-    cpu, policy = targets.resolve(target), policy_for(precision)
-    _check_arguments(model, args, kwargs)
+    hardware = targets.resolve(target)
+    policy = policy_for(precision, hardware)
     with ProgressBar() as progress:
-        progress.start("tracing")
-        captured = capture(model, args, kwargs or {}, dynamic_shapes)
-        progress.start("lowering")
-        state = [node for node in captured.weights if node in captured.mutations]
-        fixed = {node: value for node, value in captured.weights.items() if node not in state}
-        outputs = [*captured.outputs, *captured.mutations.values()]
-        lowered = lower(captured.program.graph, [*captured.inputs, *state], fixed, outputs)
-        weights = [w.detach().cpu().resolve_neg().contiguous() for w in lowered.weights]
-        program = Program(lowered.graph, policy, cpu, progress)
-        constants = program.prepare([weight.data_ptr() for weight in weights], progress)
-    return CompiledModel(captured, state, lowered.takes_seed, program, constants)
+        traced = Traced(model, args, kwargs, dynamic_shapes, progress)
+        compiled = traced.build(policy, hardware, progress)
+    # The compiled model must not keep the example tensors alive.
+    traced.captured.arguments.examples.clear()
+    return compiled

@@ -1,4 +1,4 @@
-"""`tvmcast.device` and `tvmcast.sync`."""
+"""`tvmcast.device`, `tvmcast.sync` and `tvmcast.pending`."""
 
 import threading
 
@@ -6,9 +6,14 @@ import torch
 import tvm
 
 from tvmcast._backend import CpuBackend
+from tvmcast._gpu_backend import GpuBackend
+from tvmcast._views.graphs import PendingGraph
 from tvmcast.compiler import support, targets
 from tvmcast.runtime.device import backend, registration, trace
-from tvmcast.runtime.errors import DeviceError
+from tvmcast.runtime.device.nodes import Shape, in_order
+from tvmcast.runtime.device.schemas import is_ours
+from tvmcast.runtime.device.storage import Pending, storage_of
+from tvmcast.runtime.errors import ArgumentError, DeviceError
 
 _lock = threading.Lock()
 
@@ -19,7 +24,9 @@ def device(target: str | tvm.target.Target | None = None) -> torch.device:
         chosen = targets.resolve(target or "llvm")
         if not backend.is_set():
             chosen.require_runnable()
-            registration.register(CpuBackend(chosen), support.device_identity())
+            is_gpu = isinstance(chosen, targets.GpuTarget)
+            hardware = GpuBackend(chosen) if is_gpu else CpuBackend(chosen)  # type: ignore[arg-type]
+            registration.register(hardware, support.device_identity())
         elif target is not None and chosen.name != (first := backend.current().device.target):
             raise DeviceError(f"the tvm device already runs on {first}, for the whole process")
     return torch.device("tvm", 0)
@@ -29,3 +36,21 @@ def sync() -> None:
     """Runs all the work that is pending on the device."""
     if backend.is_set():
         trace.sync("tvmcast.sync() was called")
+
+
+def pending(tensor: torch.Tensor) -> PendingGraph:
+    """The ops that a device tensor is waiting for. Showing them runs nothing."""
+    if not (isinstance(tensor, torch.Tensor) and backend.is_set() and is_ours(tensor)):
+        raise ArgumentError("expected a tensor on the tvm device")
+    with trace.lock:
+        content = storage_of(tensor).content
+    order = in_order([content.node] if isinstance(content, Pending) else [])
+    rows = []
+    for node, at in order.items():
+        op, operands = node.origin.op or node.signature.op, (f"%{order[x]}" for x in node.operands)
+        dtype, _, sizes = (
+            repr(node.shape).partition("[") if isinstance(node.shape, Shape) else ("", "", "]")
+        )
+        call = f"%{at} = {getattr(op, '__name__', op)}({', '.join(operands)})"
+        rows.append((call, dtype, f"[{sizes}", str(node.origin._replace(op="")).strip()))
+    return PendingGraph(tuple(rows))

@@ -15,21 +15,25 @@ from torch.fx import Node
 
 from tvmcast._backend import lowered, weight_sources
 from tvmcast._compile import policy_for
-from tvmcast._inputs import allocate, dense
+from tvmcast._inputs import allocate, dense, in_profiler
 from tvmcast._program import Program
 from tvmcast._progress import ProgressBar
 from tvmcast.compiler import partition, targets
+from tvmcast.compiler.lowering import origins
 from tvmcast.compiler.sizes import Unsupported, size_of
 from tvmcast.runtime import metrics
 from tvmcast.runtime.constraints import solve
 from tvmcast.runtime.device import random, transfer
 from tvmcast.runtime.device.backend import Computation
 from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.executable import Function
+from tvmcast.runtime.executable import Runnable
 from tvmcast.runtime.memory import Scratch
+from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.symbolic import Size, evaluate
 
 _scratch = Scratch()
+_seen_in_pieces: set[Policy | None] = set()
+"""After a graph break, an override that matches nothing in one graph may match in another."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +64,8 @@ def _on_host(tensor: torch.Tensor, held: contextlib.ExitStack) -> torch.Tensor:
 
 class _CompiledSegment:
     def __init__(self, segment: partition.Segment, static: set[Node], options: _Options) -> None:
-        policy, self._freezes = policy_for(options.precision), options.freeze
+        target, self._freezes = targets.resolve(options.target), options.freeze
+        policy = policy_for(options.precision, target)
         # Casting and packing inside `main` is the quicker way to do it on every call.
         static = static if options.freeze or policy else set()
         self._weights = {k: v for k, v in segment.operands.items() if k in static}
@@ -71,12 +76,12 @@ class _CompiledSegment:
         with ProgressBar() as progress:
             progress.start("lowering")
             result = lowered(computation)
-            self._program = Program(result.graph, policy, targets.resolve(options.target), progress)
+            self._program = Program(result.graph, policy, target, progress)
         self._sources, self._takes_seed = weight_sources(computation, result), result.takes_seed
-        self._bound: dict[tuple[int, ...], tuple[Function, list[Any]]] = {}
+        self._bound: dict[tuple[int, ...], tuple[Runnable, list[Any]]] = {}
         self._draws_on_device = any(not node.meta["val"].is_cpu for node in self._results)
 
-    def _main(self, weights: list[torch.Tensor], held: contextlib.ExitStack) -> Function:
+    def _main(self, weights: list[torch.Tensor], held: contextlib.ExitStack) -> Runnable:
         """Dynamo runs one graph for every instance of a module, each with its own weights."""
         key, bound = tuple(map(id, weights)), self._bound
         if key in bound:
@@ -97,7 +102,7 @@ class _CompiledSegment:
         return torch.tensor(random.next_seed(), device="cpu")
 
     def __call__(self, value_of: Callable[[Node], Any], sizes: Mapping[str, int]) -> list[Any]:
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as held, in_profiler("torch.compile graph"):
             main = self._main(list(map(value_of, self._weights)), held)
             inputs = [
                 dense(_on_host(value_of(node), held).permute(order))
@@ -196,11 +201,17 @@ def backend(
     if unknown := [name for name in options or () if name not in valid]:
         raise ArgumentError(f"unknown option {unknown[0]!r}; the valid ones are {', '.join(valid)}")
     settings = _Options(**options or {})
-    targets.resolve(settings.target).require_runnable()
+    (target := targets.resolve(settings.target)).require_runnable()
+    policy = policy_for(settings.precision, target)
+    if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
+        _seen_in_pieces.add(policy)
+    is_whole = policy not in _seen_in_pieces
 
     def compiler(kind: str) -> Callable[..., _CompiledGraph]:
         def run(graph: torch.fx.GraphModule, _: Any) -> _CompiledGraph:
             metrics.note_compile(f"torch.compile traced a new {kind} graph", may_be_a_loop=False)
+            if policy is not None and is_whole and kind != "backward":
+                policy._report_unmatched(map(origins.origin_of, graph.graph.nodes))
             context = TracingContext.try_get() if kind != "backward" else None
             found = context and context.fw_metadata
             static = [] if not found else found.static_input_indices

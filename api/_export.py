@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import tvm_ffi
 
 import tvmcast
 from tvmcast._program import Program
@@ -24,7 +23,8 @@ from tvmcast.passes.fusion import fuse
 from tvmcast.passes.graph import Graph
 from tvmcast.runtime import container, native, nesting, safetensors
 from tvmcast.runtime.errors import ArtifactError
-from tvmcast.runtime.executable import Constants
+from tvmcast.runtime.executable import Constants, Runnable
+from tvmcast.runtime.gpu.function import GpuExecutable
 from tvmcast.runtime.plan import Plan, TensorSpec
 from tvmcast.runtime.symbolic import evaluate
 
@@ -87,6 +87,36 @@ def _stored(spec: TensorSpec, address: int) -> safetensors.Tensor:
     return safetensors.Tensor(spec.dtype, shape, memoryview(memory).cast("B"))
 
 
+def _code(program: Program) -> tuple[Plan, dict[str, Any], dict[str, container.Pieces]]:
+    """The plan of `main`, what the manifest says of the code, and the code's sections."""
+    target, executable = program.target, program.executable
+    described: dict[str, Any] = {
+        "name": target.name,
+        "architecture": target.architecture,
+        "features": [],
+    }
+    described["machine"] = dataclasses.asdict(target.machine)
+    if isinstance(executable, GpuExecutable):
+        listed = {"target": described, "gpu": executable.code.to_json()}
+        return executable.main, listed, {"gpu": [executable.code.image]}
+    assert isinstance(target, targets.CpuTarget)
+    linker.require(target.architecture)
+    stages, code = program.stages_for_target(), program.code
+    if code is None or stages is not program.stages:
+        with ProgressBar() as progress:
+            code = pipeline.linked(stages, progress)
+    pool = linker.link(
+        [codegen.written(support.module("thread_pool", target), "o")], target.architecture
+    )
+    described["features"] = target.required_features()
+    sections = {"program": code.program, "kernels": code.kernels, "pool": pool}
+    return (
+        code.plans["main"],
+        {"target": described, "gpu": None},
+        {k: [v] for k, v in sections.items()},
+    )
+
+
 def save(
     path: str | os.PathLike[str],
     program: Program,
@@ -94,18 +124,9 @@ def save(
     state: Sequence[torch.Tensor],
     interface: dict[str, Any],
 ) -> None:
-    target, policy = program.target, program.precision.policy
-    linker.require(target.architecture)
-    stages = program.stages_for_target()
-    with ProgressBar() as progress:
-        is_built = stages is program.stages and program.code is not None
-        code = program.code if is_built and program.code else pipeline.linked(stages, progress)
-    pool = codegen.written(support.module("thread_pool", target), "o")
-    graphs = {
-        name: graph_json.to_json(g) for name, g in relax_io.read_all(stages.optimized).items()
-    }
-
-    plan = code.plans["main"]
+    (plan, about_code, sections), policy = _code(program), program.precision.policy
+    optimized = relax_io.read_all(program.stages.optimized)
+    graphs = {name: graph_json.to_json(graph) for name, graph in optimized.items()}
     kept = plan.inputs[len(interface["inputs"]) :][: len(state)]
     kept = tuple(spec._replace(name=f"state{at}") for at, spec in enumerate(kept))
     addresses = [*constants.addresses, *(tensor.data_ptr() for tensor in state)]
@@ -119,26 +140,15 @@ def save(
             "tvm": native.TVM_VERSION,
             "torch": str(torch.__version__),
         },
-        "target": {
-            "name": target.name,
-            "architecture": target.architecture,
-            "features": target.required_features(),
-            "machine": dataclasses.asdict(target.machine),
-        },
-        "gpu": None,
+        **about_code,
         "policy": policy and policy._document(),
         **interface,
         "outputs": [s._replace(name=name).to_json() for name, s in zip(names, plan.outputs)],
         "state": [spec.to_json() for spec in kept],
         "plan": plan.to_json(),
     }
-    sections: dict[str, container.Pieces] = {
-        "program": [code.program],
-        "kernels": [code.kernels],
-        "pool": [linker.link([pool], target.architecture)],
-        "graph": [zlib.compress(json.dumps(graphs).encode())],
-        "weights": safetensors.pieces(weights),
-    }
+    sections["graph"] = [zlib.compress(json.dumps(graphs).encode())]
+    sections["weights"] = safetensors.pieces(weights)
     try:
         container.write(Path(os.path.realpath(path)), manifest, sections)
     except OSError as error:
@@ -147,12 +157,17 @@ def save(
         raise ArtifactError(f"cannot save {path}: {error}") from None
 
 
-def rebuild(contents: container.Contents) -> tuple[tvm_ffi.Module, Plan]:
-    """The weights are packed for the artifact's tiles, so those are kept."""
+def rebuild(contents: container.Contents, constants: Constants) -> Runnable:
     graph = graph_json.from_json(json.loads(zlib.decompress(contents.sections["graph"]))["main"])
-    machine = Machine(**contents.manifest["target"]["machine"])
-    target = dataclasses.replace(targets.resolve("llvm"), machine=machine)
+    described = contents.manifest["target"]
     with ProgressBar() as progress:
         fused = fuse(relax_io.write({"prepare": Graph((), ()), "main": graph}))
-        executable = pipeline.build_in_memory(fused, target, progress)
-    return executable.library, executable.main
+        gpu = targets.resolve(described["name"]) if contents.manifest["gpu"] else None
+        if isinstance(gpu, targets.GpuTarget):
+            key = [gpu.key, contents.manifest["sections"]["graph"]["sha256"]]
+            return pipeline.build_for_gpu(fused, gpu, pipeline.versioned(key), progress).bind(
+                constants
+            )
+        # The weights are packed for the artifact's tiles, so those are kept.
+        target = dataclasses.replace(targets.host(), machine=Machine(**described["machine"]))
+        return pipeline.build_in_memory(fused, target, progress).bind(constants)

@@ -1,6 +1,8 @@
 """PyTorch tensors as the memory that kernels read and write."""
 
+import contextlib
 import math
+import types
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +15,8 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` in the row-major form that kernels read."""
     if tensor.is_contiguous() and not tensor.is_neg():
         return tensor
+    if tensor.is_cuda:
+        return tensor.detach().resolve_neg().contiguous()
     return allocate(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
 
@@ -31,4 +35,13 @@ def allocate(
 
 
 def as_bytes(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().resolve_neg().unsqueeze(-1).view(torch.uint8).numpy()
+    """Over the same memory, for finding overlaps. A GPU's is never read."""
+    layout = {"shape": (*tensor.shape, tensor.itemsize), "typestr": "|u1", "version": 3}
+    strides = (*(step * tensor.itemsize for step in tensor.stride()), 1)
+    interface = {**layout, "strides": strides, "data": (tensor.data_ptr() or 1, True)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def in_profiler(what: str) -> contextlib.AbstractContextManager[object]:
+    """Names a span for `torch.profiler`, at almost no cost when that is off."""
+    return torch._C._profiler._RecordFunctionFast(f"tvmcast::{what}")

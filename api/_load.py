@@ -3,15 +3,13 @@
 import importlib.util
 import os
 
-import tvm_ffi
-
 from tvmcast.runtime import artifact, native
 from tvmcast.runtime.container import Contents
 from tvmcast.runtime.errors import ArtifactError
-from tvmcast.runtime.plan import Plan
+from tvmcast.runtime.executable import Constants, Runnable
 
 
-def _rebuild(contents: Contents) -> tuple[tvm_ffi.Module, Plan]:
+def _rebuild(contents: Contents, constants: Constants) -> Runnable:
     if not all(map(importlib.util.find_spec, ("tvmcast._export", "torch", "tvm"))):
         raise ArtifactError(
             f"its code is for TVM {contents.manifest['versions']['tvm']} and ABI "
@@ -20,7 +18,7 @@ def _rebuild(contents: Contents) -> tuple[tvm_ffi.Module, Plan]:
         )
     from tvmcast._export import rebuild
 
-    return rebuild(contents)
+    return rebuild(contents, constants)
 
 
 def load(path: str | os.PathLike[str]) -> artifact.LoadedModel:

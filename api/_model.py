@@ -9,15 +9,20 @@ import numpy as np
 import torch
 
 from tvmcast import _export
-from tvmcast._inputs import allocate, as_bytes, dense
+from tvmcast._inputs import allocate, as_bytes, dense, in_profiler
 from tvmcast._program import Program
-from tvmcast._reports import Explanation, KernelTime, Profile
-from tvmcast.compiler import codegen, sizes, structure
+from tvmcast._views.explanation import Explanation
+from tvmcast._views.graphs import Passes
+from tvmcast._views.profile import KernelTime, Profile
+from tvmcast.compiler import structure
 from tvmcast.compiler.capture import Captured, as_tensor
+from tvmcast.compiler.targets import GpuTarget
+from tvmcast.passes import cost
+from tvmcast.runtime import arrays, markup
 from tvmcast.runtime.calls import StateLock, require_separate
 from tvmcast.runtime.constraints import ShapeChecker
 from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.executable import Constants, Function
+from tvmcast.runtime.executable import Constants, Runnable
 from tvmcast.runtime.symbolic import evaluate
 
 _PROFILED_RUNS = 9
@@ -29,6 +34,10 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
+def _allocate_on_gpu(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cuda:0")
+
+
 class CompiledModel:
     """What `tvmcast.compile` returns. Call it as you would call the model."""
 
@@ -36,18 +45,20 @@ class CompiledModel:
         self,
         captured: Captured,
         state: list[torch.fx.Node],
+        shapes: ShapeChecker,
         takes_seed: bool,
         program: Program,
         constants: Constants,
     ) -> None:
         self._program, self._main = program, program.executable.bind(constants)
+        self._is_gpu = isinstance(program.target, GpuTarget)
         self._aten = captured.program.graph_module.print_readable(print_output=False)
         self._arguments, self._output_template = captured.arguments, captured.output_template
         self._names = list(captured.arguments.examples)
         self._takes_seed = takes_seed
         plan = self._main.plan
         self._outputs = [(spec.shape, getattr(torch, spec.dtype)) for spec in plan.outputs]
-        self._state = [captured.weights[node].detach().clone() for node in state]
+        self._state = [captured.weights[node].detach().cpu().clone() for node in state]
         self._lock = StateLock(is_needed=bool(state))
         operands = [*captured.inputs, *state]
         self._writes = [
@@ -55,12 +66,11 @@ class CompiledModel:
             for at, node in enumerate(captured.mutations, start=len(captured.outputs))
         ]
         self._in_place = set(self._writes) & set(plan.in_place)
-        specs = [spec._replace(name=name) for spec, name in zip(plan.inputs, self._names)]
-        self._shapes = ShapeChecker(specs, sizes.constraints(captured.program, specs))
-        self._dtypes = [getattr(torch, spec.dtype) for spec in specs]
+        self._shapes, self._dtypes = shapes, [getattr(torch, spec.dtype) for spec in shapes.specs]
         examples = captured.arguments.examples
-        self._example_sizes = self._check([as_tensor(x, name) for name, x in examples.items()])
-        examples.clear()
+        self._example_sizes = self._check(
+            [as_tensor(x, name, self._is_gpu) for name, x in examples.items()]
+        )
 
     def _check(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
         for tensor, name, dtype in zip(tensors, self._names, self._dtypes):
@@ -72,18 +82,22 @@ class CompiledModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._arguments.tensors(args, kwargs)
-        with self._lock.held():
+        with self._lock.held(), in_profiler("compiled model"):
             results = self._run(given, self._runnable(), writes=True)
         if given and all(isinstance(value, np.ndarray) for value in given):
             return structure.put_together(self._output_template, map(_to_numpy, results))
         return structure.put_together(self._output_template, iter(results))
 
-    def _runnable(self) -> Function:
-        self._program.target.require_runnable()
+    def _results(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        return self._run(self._arguments.tensors(args, kwargs), self._runnable(), writes=False)
+
+    def _runnable(self) -> Runnable:
+        if not self._is_gpu:
+            self._program.target.require_runnable()
         return self._main
 
     def _run(self, given: list[Any], run: Runner, writes: bool) -> list[torch.Tensor]:
-        tensors = list(map(as_tensor, given, self._names))
+        tensors = [as_tensor(x, name, self._is_gpu) for x, name in zip(given, self._names)]
         known = self._check(tensors)
         for operand, _ in self._writes:
             if operand < len(tensors):
@@ -93,15 +107,17 @@ class CompiledModel:
             inputs.append(torch.randint(2**62, (), device="cpu"))
         # A cache that the model updates is not copied.
         reused = {at: inputs[operand] for operand, at in self._in_place} if writes else {}
+        stays_on_gpu = self._is_gpu and any(tensor.is_cuda for tensor in tensors)
+        make = _allocate_on_gpu if stays_on_gpu else allocate
         results = [
-            reused[at] if at in reused else allocate([evaluate(n, known) for n in shape], dtype)
+            reused[at] if at in reused else make([evaluate(n, known) for n in shape], dtype)
             for at, (shape, dtype) in enumerate(self._outputs)
         ]
-        run(known, [tensor.data_ptr() for tensor in (*inputs, *results)])
+        run(known, list(map(arrays.address, (*inputs, *results))))
         for operand, result in self._writes if writes else ():
             written = [*given, *self._state][operand]
             if isinstance(written, np.ndarray):
-                written[...] = results[result].numpy()
+                written[...] = results[result].cpu().numpy()
             elif written is results[result]:
                 torch.autograd.graph.increment_version(written)
             else:
@@ -110,15 +126,12 @@ class CompiledModel:
 
     def source(self, stage: str) -> str:
         """A stage as text: "aten", "relax", "autocast", "optimized", "fused", "tir" or "asm"."""
-        forms, target = self._program.stages, self._program.target
+        forms = self._program.stages_for_target()
         stages: dict[str, Callable[[], str]] = {
             "aten": lambda: self._aten,
             **dict.fromkeys(_RELAX_STAGES, lambda: getattr(forms, stage).script()),
             "tir": lambda: "\n\n".join(function.script() for function in forms.tir()),
-            "asm": lambda: "\n".join(
-                codegen.llvm_module(function, target).inspect_source("asm")
-                for function in forms.tir()
-            ),
+            "asm": forms.assembly,
         }
         if stage not in stages:
             raise ArgumentError(f"unknown stage {stage!r}; the valid ones are {', '.join(stages)}")
@@ -126,18 +139,37 @@ class CompiledModel:
 
     def explain(self) -> Explanation:
         """Each op's precision and the reason for it, the kernels, and the memory they use."""
-        return Explanation.of(self._main.plan, self._program.precision, self._program.target.name)
+        return Explanation(self._program)
+
+    def passes(self) -> Passes:
+        """The graph before and after each pass."""
+        return Passes(self._program.stages.history())
+
+    def _repr_html_(self) -> str:
+        rows = [(s.name, s.dtype, s.shape) for s in (*self._shapes.specs, *self._main.plan.outputs)]
+        table = markup.html_table(["tensor", "dtype", "shape"], rows)
+        return markup.page(
+            markup.tag("b", repr(self)), markup.tag("p", self.explain()._summary()), table
+        )
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """The median time of each kernel on these arguments, which are left as they are."""
         given, main = self._arguments.tensors(args, kwargs), self._runnable()
         runs: list[list[float]] = []
+        known: dict[str, int] = {}
+
+        def timed(sizes: Mapping[str, int], addresses: Sequence[int]) -> None:
+            known.update(sizes)
+            runs.append(main.time_kernels(sizes, addresses))
+
         for _ in range(_PROFILED_RUNS):
-            self._run(given, lambda *call: runs.append(main.time_kernels(*call)), writes=False)
-        calls = zip(main.plan.calls, main.plan.origins, zip(*runs))
-        return Profile(
-            tuple(KernelTime(name, at, statistics.median(times)) for (name, _), at, times in calls)
-        )
+            self._run(given, timed, writes=False)
+        kernels = self._program.stages.kernels
+        flops = {
+            name: evaluate(sum(map(cost.flops, g.nodes())), known) for name, g in kernels.items()
+        }
+        calls = zip(main.plan.calls, main.plan.origins, map(statistics.median, zip(*runs)))
+        return Profile(tuple(KernelTime(name, at, t, flops[name]) for (name, _), at, t in calls))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an artifact, which `tvmcast.load` runs without PyTorch or a compiler."""

@@ -1,10 +1,12 @@
 """A lowered graph on its way to running, for each of the three entrances."""
 
+import copy
 from collections.abc import Sequence
 
 from tvmcast._progress import ProgressBar
 from tvmcast.compiler import pipeline
-from tvmcast.compiler.targets import CpuTarget
+from tvmcast.compiler.targets import AnyTarget
+from tvmcast.passes import cost
 from tvmcast.passes.autocast import Precision
 from tvmcast.passes.graph import Graph
 from tvmcast.runtime.executable import Constants
@@ -13,9 +15,14 @@ from tvmcast.runtime.policy import Policy
 
 class Program:
     def __init__(
-        self, graph: Graph, policy: Policy | None, target: CpuTarget, progress: ProgressBar
+        self,
+        graph: Graph,
+        policy: Policy | None,
+        target: AnyTarget,
+        progress: ProgressBar,
+        observes: bool = False,
     ) -> None:
-        self._graph, self.precision, self.target = graph, Precision(policy), target
+        self._graph, self.precision, self.target = graph, Precision(policy, observes), target
         self._build(progress)
 
     def _build(self, progress: ProgressBar) -> None:
@@ -24,8 +31,16 @@ class Program:
         self.executable, self.code = pipeline.build(self.stages, progress)
 
     def stages_for_target(self) -> pipeline.Stages:
-        is_same = self.stages.target is self.target
-        return self.stages if is_same else pipeline.Stages(self._graph, self.precision, self.target)
+        if self.stages.target is self.target:
+            return self.stages
+        stages = copy.copy(self.stages)
+        stages.target = self.target
+        return stages
+
+    def low_share(self) -> float:
+        flops = cost.flops_by_op(self._graph)
+        low = {d.origin.node for d in self.precision.decisions if self.precision.is_low(d)}
+        return sum(flops[name] for name in low) / (flops.total() or 1)
 
     def prepare(self, weights: Sequence[int], progress: ProgressBar) -> Constants:
         """Builds again if it turns out that a weight does not fit float16."""

@@ -16,7 +16,7 @@ class ProgressBar:
     """Appears on a terminal or in Jupyter once the compile has taken a while, and then clears."""
 
     def __init__(self) -> None:
-        self._step, self._done = "", 0
+        self.prefix, self._step, self._done = "", "", 0
         self._total: int | None = None
         self._finished = threading.Event()
         self._painter = threading.Thread(target=self._paint, daemon=True)
@@ -36,7 +36,7 @@ class ProgressBar:
             bar.start_t -= _QUIET_SECONDS
             while True:
                 count = f" {self._done}/{self._total}" if self._total else ""
-                bar.set_description_str(self._step + count)
+                bar.set_description_str(self.prefix + self._step + count)
                 if self._finished.wait(0.2):
                     return
 

@@ -15,6 +15,7 @@ import torch
 from tvmcast import _tensor_files
 from tvmcast.compiler.arguments import parameter_names
 from tvmcast.runtime import arrays
+from tvmcast.runtime.calls import ParameterNames
 from tvmcast.runtime.errors import ArgumentError
 
 
@@ -58,9 +59,19 @@ def _imported(text: str) -> Any:
         raise ArgumentError(f"cannot load {text}: {type(error).__name__}: {error}") from error
 
 
+def names_of(model: Any) -> ParameterNames:
+    if isinstance(model, torch.export.ExportedProgram):
+        return ParameterNames(list(model.module_call_graph[0].signature.forward_arg_names or ()))  # type: ignore[union-attr]
+    return parameter_names(getattr(model, "forward", model))
+
+
+def arguments(files: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    unnamed, named = _tensor_files.read(files)
+    return tuple(map(arrays.to_torch, unnamed)), {k: arrays.to_torch(v) for k, v in named.items()}
+
+
 def _dynamic_shapes(source: Source, given: Sequence[str]) -> dict[str, Any]:
-    entry = getattr(source.model, "forward", source.model)
-    names = parameter_names(entry).by_name(source.args or (), source.kwargs or {})
+    names = names_of(source.model).by_name(source.args or (), source.kwargs or {})
     shapes: dict[str, Any] = dict.fromkeys(names)
     dims: dict[str, Any] = {}
     for text in given:
@@ -83,9 +94,7 @@ def find(text: str, inputs: Sequence[str], dynamic: Sequence[str]) -> Source:
         raise ArgumentError(f"{text}: expected (model, args[, kwargs[, dynamic_shapes]])")
     source = Source(*found) if isinstance(found, tuple) else Source(found)
     if inputs:
-        unnamed, named = _tensor_files.read(inputs)
-        kwargs = {name: arrays.to_torch(array) for name, array in named.items()}
-        source = source._replace(args=tuple(map(arrays.to_torch, unnamed)), kwargs=kwargs)
+        source = Source(source.model, *arguments(inputs), source.dynamic_shapes)
     elif source.args is None:
         if not (examples := getattr(source.model, "example_inputs", None)):
             raise ArgumentError(f"{text} comes with no example arguments; give them with --input")

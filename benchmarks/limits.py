@@ -8,9 +8,10 @@ from models import Case
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from tvm import tirx
 
+import tvmcast
 from tvmcast.compiler import codegen, support, targets
-from tvmcast.passes.cpu.code import Value, Variable
-from tvmcast.passes.cpu.loops import Loops
+from tvmcast.passes.tir.code import Value, Variable
+from tvmcast.passes.tir.loops import Loops
 from tvmcast.runtime import threads
 
 _CHAINS, _STEPS, _TASKS = 12, 200_000, 256
@@ -30,7 +31,7 @@ def _best_seconds(run: Callable[[], object]) -> float:
 def peak_flops() -> float:
     """Independent chains of multiply-adds that never leave the registers."""
     support.install_thread_pool()
-    target, address = targets.resolve("llvm"), tirx.Var("address", "int64")
+    target, address = targets.host(), tirx.Var("address", "int64")
     lanes = target.machine.lanes("float32")
     code, values = Loops(lanes), torch.rand(_TASKS, _CHAINS, lanes)
     memory = code.memory("values", Value(code, address, "int64"), "float32")
@@ -50,7 +51,9 @@ def peak_flops() -> float:
 
 def peak_bytes_per_second() -> float:
     values = torch.ones(1 << 14, 1 << 14)
-    readers = values.sum, lambda: values @ values[0]
+    layer = torch.nn.Linear(*values.shape).eval()
+    ours = tvmcast.compile(layer, (values[:1],))
+    readers = values.sum, lambda: values @ values[0], lambda: ours(values[:1])
     return values.nbytes / min(map(_best_seconds, readers))
 
 

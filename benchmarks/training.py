@@ -38,8 +38,14 @@ def resnet18(batch: int = 16, size: int = 64) -> Task:
 def gpt2(layers: int = 4, width: int = 256, batch: int = 8, length: int = 128) -> Task:
     torch.manual_seed(0)
     config = transformers.GPT2Config(
-        n_layer=layers, n_embd=width, n_head=4, n_positions=length,
-        vocab_size=4096, use_cache=False, bos_token_id=0, eos_token_id=0,
+        n_layer=layers,
+        n_embd=width,
+        n_head=4,
+        n_positions=length,
+        vocab_size=4096,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
         **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
     )
     transformers.logging.set_verbosity_error()

@@ -92,16 +92,19 @@ def _require_unchanged(
         )
 
 
-def as_tensor(value: torch.Tensor | np.ndarray, name: str) -> torch.Tensor:
-    """A dense CPU tensor with the values of an argument, sharing its memory if it can."""
+def as_tensor(
+    value: torch.Tensor | np.ndarray, name: str, allows_gpu: bool = False
+) -> torch.Tensor:
+    """A dense tensor with the values of an argument, sharing its memory if it can."""
     if isinstance(value, np.ndarray):
         native = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"])
         try:
             return torch.from_numpy(native)
         except (TypeError, ValueError):
             raise ArgumentError(f"argument '{name}': unsupported dtype {value.dtype}") from None
-    if not value.is_cpu:
-        raise ArgumentError(f"argument '{name}': expected device cpu, got {value.device}")
+    if not (value.is_cpu or (allows_gpu and value.is_cuda and not value.device.index)):
+        places = "cpu or cuda:0" if allows_gpu else "cpu"
+        raise ArgumentError(f"argument '{name}': expected device {places}, got {value.device}")
     if value.layout is not torch.strided or value.is_nested:
         found = "a nested tensor" if value.is_nested else value.layout
         raise ArgumentError(f"argument '{name}': expected a dense tensor, got {found}")
@@ -169,7 +172,7 @@ def _stand_in(example: torch.Tensor, dims: dict[int, Any]) -> torch.Tensor:
         )
         if may_vary and -len(shape) <= axis < len(shape):
             shape[axis] = max(shape[axis], 2)
-    return torch.empty(shape, dtype=example.dtype)
+    return torch.empty(shape, dtype=example.dtype, device=example.device)
 
 
 @contextlib.contextmanager
@@ -288,7 +291,9 @@ def capture(
         return _from_program(model, args, kwargs)
     entry = model.forward if isinstance(model, torch.nn.Module) else model
     arguments = Arguments(parameter_names(entry), args, kwargs)
-    examples = [as_tensor(value, name) for name, value in arguments.examples.items()]
+    examples = [
+        as_tensor(value, name, allows_gpu=True) for name, value in arguments.examples.items()
+    ]
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         dims = [dynamic_shapes[value] or {} for value in examples]
         dims = [next(_dynamic_dims(structure.Slot(), spec, "")) for spec in dims]

@@ -13,18 +13,21 @@ import torch
 import tvm
 from tvm import tirx
 
-from tvmcast.compiler import codegen, linker, support
-from tvmcast.compiler.targets import CpuTarget
+from tvmcast.compiler import codegen, gpu_toolchains, linker, support
+from tvmcast.compiler.targets import AnyTarget, CpuTarget, GpuTarget, host
 from tvmcast.passes import graph_json, relax_io
 from tvmcast.passes.autocast import Precision, autocast
 from tvmcast.passes.cpu.schedule import schedule
 from tvmcast.passes.fusion import fuse
+from tvmcast.passes.gpu.schedule import schedule as gpu_schedule
 from tvmcast.passes.graph import Graph
 from tvmcast.passes.memory import plan_memory
-from tvmcast.passes.optimize import optimize
+from tvmcast.passes.optimize import optimize, steps
 from tvmcast.runtime import cache, metrics, native
 from tvmcast.runtime.errors import ArtifactError, TargetError
 from tvmcast.runtime.executable import Executable
+from tvmcast.runtime.gpu.code import GpuCode
+from tvmcast.runtime.gpu.function import GpuExecutable
 from tvmcast.runtime.plan import Plan
 
 _FUNCTIONS = ("prepare", "main")
@@ -39,22 +42,59 @@ class Progress(Protocol):
 class Stages:
     """Each form of a model. A build from the cache needs the first two, so the others wait."""
 
-    def __init__(self, lowered: Graph, precision: Precision, target: CpuTarget) -> None:
+    def __init__(self, lowered: Graph, precision: Precision, target: AnyTarget) -> None:
         self.target = target
         self.relax = relax_io.write({"main": lowered})
         self.autocast = autocast(self.relax, precision)
 
     @functools.cached_property
     def optimized(self) -> tvm.IRModule:
-        return optimize(self.autocast, self.target.machine)
+        return optimize(self.autocast, self.target.machine, isinstance(self.target, GpuTarget))
 
     @functools.cached_property
     def fused(self) -> tvm.IRModule:
         return fuse(self.optimized)
 
+    @functools.cached_property
+    def kernels(self) -> dict[str, Graph]:
+        """Those of `main`."""
+        return _kernels_of("main", relax_io.read_all(self.fused))
+
+    def history(self) -> dict[str, Graph]:
+        """`main` as it was lowered, and after each pass."""
+        graphs = {"lower": relax_io.read(self.relax["main"])}
+        graph = graphs["autocast"] = relax_io.read(self.autocast["main"])
+        for name, step in steps(self.target.machine, isinstance(self.target, GpuTarget)).items():
+            graph = graphs[name] = step(graph)
+        last = {"move weight work out": self.optimized, "fuse kernels": self.fused}
+        return graphs | {name: relax_io.read(module["main"]) for name, module in last.items()}
+
+    def _scheduled(self, name: str) -> list[tirx.PrimFunc]:
+        if isinstance(self.target, CpuTarget):
+            return [schedule(name, self.kernels[name], self.target.machine)]
+        return [function for function, _ in gpu_schedule(name, self.kernels[name], self.target.gpu)]
+
     def tir(self) -> list[tirx.PrimFunc]:
-        graphs, machine = relax_io.read_all(self.fused), self.target.machine
-        return [schedule(name, graphs[name], machine) for name in graphs if name not in _FUNCTIONS]
+        return [function for name in self.kernels for function in self._scheduled(name)]
+
+    def code_of(self, kernel: str) -> str:
+        """A kernel's assembly, or for CUDA its source."""
+        functions = self._scheduled(kernel)
+        if isinstance(self.target, CpuTarget):
+            return codegen.llvm_module(functions[0], self.target).inspect_source("asm")
+        if self.target.kind == "cuda":
+            return "__global__" + gpu_toolchains.cuda_source(functions).rpartition("__global__")[2]
+        return gpu_toolchains.assembly(functions, self.target)
+
+    def assembly(self) -> str:
+        if isinstance(self.target, GpuTarget):
+            return gpu_toolchains.assembly(self.tir(), self.target)
+        return "\n".join(map(self.code_of, self.kernels))
+
+
+def _kernels_of(function: str, graphs: Mapping[str, Graph]) -> dict[str, Graph]:
+    names = (node.attrs["kernel"] for node in graphs[function].nodes() if node.op == "call")
+    return {name: graphs[name] for name in names}
 
 
 @dataclass(frozen=True)
@@ -97,21 +137,27 @@ def _versions() -> str:
     """Our own source stands for our version, which an editable install does not change."""
     folders = Path(__file__).parent, Path(relax_io.__file__).parent, Path(cache.__file__).parent
     digest = hashlib.sha256()
-    for path in (path for folder in folders for path in sorted(folder.glob("**/*.py"))):
-        if not {"device", "lowering"} & {path.parent.name}:
+    for path in (path for folder in folders for path in sorted(folder.glob("**/*.*"))):
+        if path.parent.name not in ("__pycache__", "device", "lowering"):
             digest.update(path.read_bytes())
     return f"{digest.hexdigest()} {tvm.__version__} {torch.__version__}"
+
+
+def versioned(description: object) -> str:
+    """A key for the disk cache."""
+    return hashlib.sha256(json.dumps([_versions(), description]).encode()).hexdigest()
 
 
 def _key(stages: Stages) -> str:
     """The graph after autocast has the policy's every effect in it."""
     graph = graph_json.to_json(relax_io.read(stages.autocast["main"]))
-    return hashlib.sha256(json.dumps([_versions(), stages.target.key, graph]).encode()).hexdigest()
+    return versioned([stages.target.key, graph])
 
 
 def linked(stages: Stages, progress: Progress) -> Code:
     """From the disk cache, or built and put there."""
     key, target = _key(stages), stages.target
+    assert isinstance(target, CpuTarget)
     if found := cache.load(key):
         metrics.count("cache_hits")
         plans = {name: Plan.from_json(found.manifest[name]) for name in _FUNCTIONS}
@@ -127,8 +173,48 @@ def linked(stages: Stages, progress: Progress) -> Code:
     return code
 
 
+def _gpu_code(kernels: Mapping[str, Graph], target: GpuTarget, progress: Progress) -> GpuCode:
+    if advice := gpu_toolchains.missing(target.kind):
+        raise TargetError(f"cannot build for {target.name}: {advice}")
+    progress.start("building kernels")
+    launches = {name: gpu_schedule(name, graph, target.gpu) for name, graph in kernels.items()}
+    functions = [function for pairs in launches.values() for function, _ in pairs]
+    roots = {name: graph.results[0] for name, graph in kernels.items()}
+    return GpuCode(
+        target.kind,
+        target.architecture,
+        {name: [spec for _, spec in pairs] for name, pairs in launches.items()},
+        {k: [n.attrs["error"], n.attrs["message"]] for k, n in roots.items() if n.op == "check"},
+        gpu_toolchains.image(functions, target) if functions else b"",
+    )
+
+
+def build_for_gpu(
+    fused: tvm.IRModule, target: GpuTarget, key: str, progress: Progress
+) -> GpuExecutable:
+    graphs = relax_io.read_all(fused)
+    if found := cache.load(key):
+        metrics.count("cache_hits")
+        code = GpuCode.from_json(found.manifest["gpu"], found.sections["gpu"])
+    else:
+        code = _gpu_code(_kernels_of("main", graphs), target, progress)
+        metrics.count("compiles")
+        cache.store(key, {"gpu": code.to_json()}, {"gpu": [code.image]})
+    on_host = {
+        **_kernels_of("prepare", graphs),
+        "prepare": graphs["prepare"],
+        "main": Graph((), ()),
+    }
+    preparer = build_in_memory(relax_io.write(on_host), host(), progress)
+    main = plan_memory(graphs["main"], graphs, set())
+    return GpuExecutable(preparer.library, preparer.prepare, main, code)
+
+
 def build(stages: Stages, progress: Progress) -> tuple[Executable, Code | None]:
-    """Something to run on this machine, and its bytes if there is a linker."""
+    """Something to run on this machine, and for a CPU its bytes, if there is a linker."""
+    if isinstance(stages.target, GpuTarget):
+        progress.start("optimising")
+        return build_for_gpu(stages.fused, stages.target, _key(stages), progress), None
     support.install_thread_pool()
     with contextlib.suppress(TargetError, ArtifactError):
         code = linked(stages, progress)

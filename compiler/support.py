@@ -9,7 +9,7 @@ from importlib import resources
 import tvm
 import tvm_ffi
 
-from tvmcast.compiler.targets import CpuTarget, resolve
+from tvmcast.compiler.targets import CpuTarget, host
 from tvmcast.runtime import native, threads
 
 _PAUSE = {
@@ -31,13 +31,13 @@ def module(name: str, target: CpuTarget) -> tvm_ffi.Module:
 
 def install_thread_pool() -> None:
     if not threads.is_installed():
-        threads.install(module("thread_pool", resolve("llvm")))
+        threads.install(module("thread_pool", host()))
 
 
 @functools.cache
 def device_identity() -> int:
     """The address of the function that `tvmcast.runtime.device.patches` gives PyTorch."""
-    code, address = module("device_identity", resolve("llvm")), ctypes.c_int64()
+    code, address = module("device_identity", host()), ctypes.c_int64()
     code["tvmcast_device_identity"](ctypes.addressof(address))
     # PyTorch holds the address until the process ends.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))

@@ -10,8 +10,10 @@ import tvm
 from tvm.target import Target, codegen
 
 from tvmcast.passes.cpu.machine import Machine
+from tvmcast.passes.gpu.machine import MFMA, MMA, Gpu
 from tvmcast.runtime import cpu_features
 from tvmcast.runtime.errors import TargetError
+from tvmcast.runtime.gpu import driver
 
 _X86 = "x86_64-linux-gnu"
 _PORTABLE: dict[str, dict[str, object]] = {
@@ -21,7 +23,16 @@ _PORTABLE: dict[str, dict[str, object]] = {
     "llvm:aarch64": {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
 }
 NAMES = ("llvm", *_PORTABLE)
-_VALID = ", ".join(NAMES) + ", or a tvm.target.Target of kind llvm"
+_CUDA, _CDNA = Gpu(32, MMA, 48 << 10), Gpu(64, MFMA, 64 << 10)
+GPUS = {
+    "cuda": {
+        **dict.fromkeys(["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"], _CUDA),
+        "sm_75": Gpu(32, None, 48 << 10, has_bfloat16=False),
+    },
+    "rocm": {"gfx942": _CDNA, "gfx90a": _CDNA, "gfx1100": Gpu(32, None, 64 << 10)},
+}
+"""Where no architecture is named or found, the first is used."""
+_VALID = ", ".join([*NAMES, "cuda[:sm_90]", "rocm[:gfx942]"]) + ", or a tvm.target.Target"
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,40 @@ class CpuTarget:
     def require_runnable(self) -> None:
         if self.obstacle is not None:
             raise TargetError(f"cannot run code for {self.name}: {self.obstacle}")
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    kind: str
+    architecture: str
+    gpu: Gpu
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}:{self.architecture}"
+
+    @property
+    def machine(self) -> Machine:
+        """Of the CPU that prepares the weights."""
+        return _named("llvm").machine
+
+    @property
+    def key(self) -> str:
+        return f"{self} {_named('llvm').key}"
+
+    @property
+    def obstacle(self) -> str | None:
+        return driver.obstacle(self.kind, self.architecture)
+
+    def on_host(self) -> "GpuTarget":
+        return self
+
+    def require_runnable(self) -> None:
+        if reason := self.obstacle:
+            raise TargetError(f"cannot run code for {self.name}: {reason}")
+
+
+AnyTarget = CpuTarget | GpuTarget
 
 
 @functools.cache
@@ -104,17 +149,35 @@ def _named(name: str) -> CpuTarget:
     return _describe(name, _PORTABLE[name], {})
 
 
-def resolve(target: str | Target) -> CpuTarget:
-    if isinstance(target, Target) and target.kind.name == "llvm":
-        options = json.loads(str(target))
-        kept = {key: options[key] for key in ("mtriple", "mcpu", "mattr") if key in options}
-        return _describe(str(target), kept, {})
-    if isinstance(target, str) and (target == "llvm" or target in _PORTABLE):
-        return _named(target)
-    kind = target.kind.name if isinstance(target, Target) else str(target).partition(":")[0]
-    if kind in ("cuda", "rocm"):
+def host() -> CpuTarget:
+    return _named("llvm")
+
+
+def _gpu(kind: str, architecture: str) -> GpuTarget:
+    known = GPUS[kind]
+    if not architecture:
+        found = driver.architecture(kind)
+        architecture = found if found in known else next(iter(known))
+    architecture = architecture.removesuffix("a") if kind == "cuda" else architecture
+    if architecture not in known:
         raise TargetError(
-            f"this release has no {kind} backend; the valid targets are {_VALID}. "
-            f"To preview its numerics on the CPU, pass precision=Policy.default({kind!r}, ...)"
+            f"unknown {kind} architecture {architecture!r}; the known ones are {', '.join(known)}"
         )
+    return GpuTarget(kind, architecture, known[architecture])
+
+
+def resolve(target: str | Target) -> AnyTarget:
+    if isinstance(target, Target):
+        options = json.loads(str(target))
+        if options["kind"] == "llvm":
+            kept = {key: options[key] for key in ("mtriple", "mcpu", "mattr") if key in options}
+            return _describe(str(target), kept, {})
+        if options["kind"] in GPUS:
+            return _gpu(options["kind"], options.get("arch") or options.get("mcpu", ""))
+    elif isinstance(target, str):
+        kind, _, architecture = target.partition(":")
+        if target in NAMES:
+            return _named(target)
+        if kind in GPUS:
+            return _gpu(kind, architecture)
     raise TargetError(f"unknown target {target!r}; the valid ones are {_VALID}")

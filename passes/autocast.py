@@ -13,12 +13,12 @@ from typing import NamedTuple
 from tvmcast.passes import ops
 from tvmcast.passes.graph import PARAMETERS, Graph, Node, coming_from
 from tvmcast.passes.relax_io import function_pass
-from tvmcast.runtime.dtypes import FLOATS, LARGEST_HALF, widest
+from tvmcast.runtime.dtypes import FLOATS, HALVES, LARGEST_HALF, widest
 from tvmcast.runtime.origin import Origin
 from tvmcast.runtime.policy import Policy
 
 # No product of 16-bit activations gets this low: such a value is a mask, like `finfo.min`.
-_MASK_THRESHOLD = -1e30
+MASK_THRESHOLD = -1e30
 _CARRIES_MASKS = ops.VIEWS | {
     *("add", "cast", "concat", "gather", "maximum", "minimum", "mul"),
     *("neg", "pad", "result", "scatter", "sub", "where"),
@@ -41,11 +41,21 @@ class Precision:
     """What the pass is told, and what it decided."""
 
     policy: Policy | None
+    observes: bool = False
+    """Whether each value that an op computes becomes a further result."""
     kept_wide: set[str] = field(default_factory=set)
     """Traced nodes whose weights do not fit float16."""
     decisions: list[Decision] = field(default_factory=list)
+    observed: list[Decision] = field(default_factory=list)
+    casts: set[str] = field(default_factory=set)
+    """Traced nodes that narrow an activation as they read it."""
+    narrow_weights: set[str] = field(default_factory=set)
+    """Traced nodes that compute in float32 on weights that are stored in 16 bits."""
     measured: list[list[str]] = field(default_factory=list)
     """For each result that the pass appended, the traced nodes whose weight it is the range of."""
+
+    def is_low(self, decision: Decision) -> bool:
+        return decision.dtype in HALVES or decision.origin.node in self.narrow_weights
 
     def learn(self, ranges: list[float]) -> bool:
         """Takes the measured weight ranges, and returns whether the pass must run again."""
@@ -69,6 +79,14 @@ def _largest_finite(x: Node) -> Node:
     return ops.reduce("maximum", finite, [0])
 
 
+def _computes(marker: Node) -> bool:
+    """Whether the op is more than a view of its operand."""
+    value = marker.args[0]
+    while value.op in ops.VIEWS:
+        value = value.args[0]
+    return value.op not in PARAMETERS and value.origin.node == marker.origin.node
+
+
 class _Autocast:
     def __init__(self, graph: Graph, precision: Precision) -> None:
         self.precision = precision
@@ -77,11 +95,11 @@ class _Autocast:
         self.rounds_activations = bool(self.policy and self.policy.storage == "activations")
         self.narrowed: dict[Node, Node] = {}
         self.measured: dict[Node, list[str]] = {}
-        self.reads_narrow_weight: set[str] = set()
+        self.observed: list[Node] = []
         self.rules: dict[Origin, tuple[str, str]] = {}
         self.weights: set[Node] = set()
         self.masks: set[Node] = set()
-        static = graph.static_nodes()
+        self.static = static = graph.static_nodes()
         for node in graph.nodes():
             sources = node.args[:1] if node.op == "result" else node.args
             if node in static and (node.op == "weight" or not self.weights.isdisjoint(sources)):
@@ -103,7 +121,7 @@ class _Autocast:
         return self.rules[origin]
 
     def saturation(self, traced: Node) -> float:
-        return 0.0 if traced in self.masks else _MASK_THRESHOLD
+        return 0.0 if traced in self.masks else MASK_THRESHOLD
 
     def narrow(self, traced: Node, value: Node, reader: Node) -> Node:
         if value.dtype not in FLOATS or value.dtype in ("float64", self.low):
@@ -111,6 +129,8 @@ class _Autocast:
         is_weight = traced in self.weights and "scaled_dot_product" not in reader.origin.op
         if is_weight and self.low == "float16" and value.numel != 0:
             self.measured.setdefault(value, []).append(reader.origin.node)
+        if traced not in self.static:
+            self.precision.casts.add(reader.origin.node)
         if value not in self.narrowed:
             self.narrowed[value] = ops.cast(value, self.low, self.saturation(traced))
         return self.narrowed[value]
@@ -127,17 +147,21 @@ class _Autocast:
             for at in _WEIGHT_OPERANDS.get(node.op, ()):
                 if node.args[at] in self.weights and args[at].dtype == "float32":
                     operands[at] = self.narrow(node.args[at], args[at], node)
-                    self.reads_narrow_weight.add(node.origin.node)
+                    self.precision.narrow_weights.add(node.origin.node)
         if node.op != "result":
             return ops.retyped(node, tuple(operands))
         dtype = self.result_dtype(node, operands[1:], rule)
-        if node.origin.node in self.reads_narrow_weight:
+        if node.origin.node in self.precision.narrow_weights:
             reason += f", with weights in {self.low}"
         elif node.attrs["typing"] == "fixed":
             reason = "has a dtype of its own"
         self.precision.decisions.append(Decision(node.origin, dtype, reason))
         saturation = self.saturation(node) if dtype != node.dtype else None
-        return ops.cast(operands[0], dtype, saturation)
+        value = ops.cast(operands[0], dtype, saturation)
+        if self.precision.observes and node not in self.static and _computes(node):
+            self.observed.append(value)
+            self.precision.observed.append(self.precision.decisions[-1])
+        return value
 
     def result_dtype(self, marker: Node, operands: list[Node], rule: str) -> str:
         typing = marker.attrs["typing"]
@@ -158,13 +182,15 @@ class _Autocast:
 @function_pass
 def autocast(graph: Graph, precision: Precision) -> Graph:
     """Applies the policy. The range of each weight cast to float16 becomes an extra result."""
-    precision.decisions = []
+    precision.decisions, precision.observed = [], []
+    precision.casts, precision.narrow_weights = set(), set()
     state = _Autocast(graph, precision)
     mapped = graph.map(state.visit)
     results = []
     for value, traced in zip(mapped.results, graph.results):
         with coming_from(value.origin):
             results.append(ops.cast(value, traced.dtype))
+    results += state.observed
     for weight in state.measured:
         with coming_from(state.narrowed[weight].origin):
             results.append(_largest_finite(weight))

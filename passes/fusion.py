@@ -8,7 +8,7 @@ only if computing it in place would repeat work.
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ import tvm
 from tvmcast.passes import ops, relax_io
 from tvmcast.passes.graph import PARAMETERS, Graph, Node, coming_from, topological
 from tvmcast.runtime.dtypes import HALVES
+from tvmcast.runtime.origin import Origin
 from tvmcast.runtime.symbolic import Shape
 
 TAKE_EPILOGUES = frozenset({"gemm", "conv", "pool", "attention"})
@@ -186,6 +187,15 @@ def _fuse_function(graph: Graph, kernels: dict[str, Graph]) -> Graph:
             args = tuple(calls[operand] for operand in operands)
             calls[root] = Node("call", args, root.shape, root.dtype, {"kernel": name}, lead.origin)
     return replace(graph, results=tuple(calls[node] for node in graph.results))
+
+
+def members(module: tvm.IRModule) -> Iterator[tuple[str, set[Origin]]]:
+    """For each call that `fuse` would make in `main`: its kernel, and the ops that it computes."""
+    graph = _own_results(relax_io.read(module["main"]))
+    stored = _Partition(graph).stored
+    for root in (node for node in graph.nodes() if node in stored):
+        name, kernel, _, _ = _extract(root, stored)
+        yield name, {n.origin for n in kernel.nodes() if n.op != "input" and not _is_free(n)}
 
 
 def fuse(module: tvm.IRModule) -> tvm.IRModule:

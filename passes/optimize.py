@@ -1,5 +1,7 @@
 """The graph passes between autocast and fusion, in order."""
 
+from collections.abc import Callable
+
 import tvm
 
 from tvmcast.passes import relax_io
@@ -7,18 +9,27 @@ from tvmcast.passes.attention import fuse_attention
 from tvmcast.passes.cpu.machine import Machine
 from tvmcast.passes.cpu.packing import expand_unfusable_attention, pack
 from tvmcast.passes.folding import fold_channel_scales, split_prepare
+from tvmcast.passes.gpu import packing as gpu_packing
+from tvmcast.passes.graph import Graph
 from tvmcast.passes.layout import choose_layouts
 from tvmcast.passes.simplify import simplify
 
 
-def optimize(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+def steps(machine: Machine, for_gpu: bool) -> dict[str, Callable[[Graph], Graph]]:
+    """`prepare` always runs on the CPU that `machine` describes."""
+    return {
+        "simplify": simplify,
+        "fuse attention": lambda graph: expand_unfusable_attention(fuse_attention(graph)),
+        "choose layouts": choose_layouts,
+        "fold channel scales": fold_channel_scales,
+        **({"pack for the GPU": gpu_packing.pack} if for_gpu else {}),
+        "pack": lambda graph: simplify(pack(graph, machine, only_static=for_gpu)),
+    }
+
+
+def optimize(module: tvm.IRModule, machine: Machine, for_gpu: bool) -> tvm.IRModule:
     """Turns `main(inputs, weights)` into `prepare(weights)` and `main(inputs, prepared)`."""
     graph = relax_io.read(module["main"])
-    graph = simplify(graph)
-    graph = fuse_attention(graph)
-    graph = expand_unfusable_attention(graph)
-    graph = choose_layouts(graph)
-    graph = fold_channel_scales(graph)
-    graph = pack(graph, machine)
-    graph = simplify(graph)
+    for step in steps(machine, for_gpu).values():
+        graph = step(graph)
     return relax_io.write(split_prepare(graph))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 
 from tvmcast.runtime import arrays, container, cpu_features, native, nesting, safetensors, threads
 from tvmcast.runtime.arrays import Array
@@ -18,10 +17,13 @@ from tvmcast.runtime.calls import ParameterNames, StateLock, require_separate
 from tvmcast.runtime.constraints import Constraints, ShapeChecker
 from tvmcast.runtime.container import Contents
 from tvmcast.runtime.errors import ArgumentError, ArtifactError
-from tvmcast.runtime.executable import Constants, Function
+from tvmcast.runtime.executable import Constants, Function, Runnable
+from tvmcast.runtime.gpu import driver
+from tvmcast.runtime.gpu.code import GpuCode
+from tvmcast.runtime.gpu.function import GpuFunction
 from tvmcast.runtime.plan import Plan, TensorSpec
 
-Rebuild = Callable[[Contents], tuple[tvm_ffi.Module, Plan]]
+Rebuild = Callable[[Contents, Constants], Runnable]
 
 
 @contextlib.contextmanager
@@ -41,8 +43,8 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Contents]:
 def obstacle(manifest: dict[str, Any]) -> str | None:
     """Why this machine cannot run the artifact, if it cannot."""
     target = manifest["target"]
-    if manifest["gpu"] is not None:
-        return f"it needs a GPU ({target['name']}), and this tvmcast runs only CPU code"
+    if gpu := manifest["gpu"]:
+        return driver.obstacle(gpu["kind"], gpu["architecture"])
     if target["architecture"] != platform.machine():
         return f"it is for {target['architecture']}, and this machine is {platform.machine()}"
     if lacking := cpu_features.lacking(target["features"]):
@@ -57,14 +59,22 @@ def address_of(memory: memoryview) -> int:
     return np.frombuffer(memory, np.uint8).ctypes.data
 
 
-def _library(contents: Contents, rebuild: Rebuild) -> tuple[tvm_ffi.Module, Plan]:
+def is_current(manifest: dict[str, Any]) -> bool:
+    return (manifest["abi"], manifest["versions"]["tvm"]) == (
+        native.ABI_VERSION,
+        native.TVM_VERSION,
+    )
+
+
+def _main(contents: Contents, constants: Constants) -> Runnable:
     manifest, sections, _ = contents
-    if (manifest["abi"], manifest["versions"]["tvm"]) != (native.ABI_VERSION, native.TVM_VERSION):
-        return rebuild(contents)
+    plan = Plan.from_json(manifest["plan"])
+    if manifest["gpu"]:
+        return GpuFunction(GpuCode.from_json(manifest["gpu"], sections["gpu"]), plan, constants)
     if not threads.is_installed():
         threads.install(native.load(sections["pool"], "so"))
     library = native.load_library(sections["program"], native.load(sections["kernels"], "so"))
-    return library, Plan.from_json(manifest["plan"])
+    return Function(library, "main", plan, constants)
 
 
 class LoadedModel:
@@ -84,10 +94,13 @@ class LoadedModel:
             for dtype, shape, data in (stored[spec["name"]] for spec in manifest["state"])
         ]
         self._lock = StateLock(is_needed=bool(self._state))
-        library, plan = _library(contents, rebuild)
-        self._in_place = [pair for pair in plan.in_place if list(pair) in manifest["writes"]]
-        addresses = [address_of(stored[spec.name].data) for spec in plan.constants]
-        self._main = Function(library, "main", plan, Constants(addresses, stored))
+        addresses = [
+            address_of(stored[spec["name"]].data) for spec in manifest["plan"]["constants"]
+        ]
+        self._main = (_main if is_current(manifest) else rebuild)(
+            contents, Constants(addresses, stored)
+        )
+        self._in_place = [x for x in self._main.plan.in_place if list(x) in manifest["writes"]]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         structures = self.manifest["arguments"]
@@ -99,33 +112,48 @@ class LoadedModel:
 
     def _run(self, given: Sequence[Any]) -> list[Array]:
         """From the tensors of the manifest's `inputs` to those of its `outputs`."""
-        inputs = list(map(arrays.as_array, given, self._names))
+        inputs = [
+            arrays.as_array(x, name, bool(self.manifest["gpu"]))
+            for x, name in zip(given, self._names)
+        ]
         for array, spec in zip(inputs, self._shapes.specs):
             if array.dtype != spec.dtype:
                 raise ArgumentError(
                     f"argument '{spec.name}': expected dtype {spec.dtype}, got {array.dtype}"
                 )
-        sizes = self._shapes.sizes(tuple(array.values.shape for array in inputs))
-        for operand, _ in self.manifest["writes"]:
-            if operand < len(inputs):
-                require_separate([array.values for array in inputs], self._names, operand)
-                if not inputs[operand].values.flags.writeable:
-                    raise ArgumentError(f"argument '{self._names[operand]}' must be writable")
+        sizes = self._shapes.sizes(tuple(tuple(array.values.shape) for array in inputs))
+        self._require_writable(inputs)
         operands = [*inputs, *self._state]
         memory = list(map(arrays.dense, operands))
         memory += [_seed()] if self.manifest["takes_seed"] else []
         reused = {at: memory[operand] for operand, at in self._in_place}
+        beside = next(filter(arrays.is_on_gpu, memory), None)
+        on_host = {
+            at for operand, at in self.manifest["writes"] if not arrays.is_on_gpu(memory[operand])
+        }
         results = [
-            Array(reused[at], dtype) if at in reused else arrays.empty(shape, dtype, sizes)
+            Array(reused[at], dtype)
+            if at in reused
+            else arrays.empty(shape, dtype, sizes, None if at in on_host else beside)
             for at, (_, shape, dtype) in enumerate(self._main.plan.outputs)
         ]
         memory += [result.values for result in results]
         with self._lock.held():
-            self._main(sizes, [values.ctypes.data for values in memory])
+            self._main(sizes, list(map(arrays.address, memory)))
             for operand, result in self.manifest["writes"]:
                 if operands[operand].values is not results[result].values:
                     operands[operand].values[...] = results[result].values
         return results[: len(self.manifest["outputs"])]
+
+    def _require_writable(self, inputs: list[Array]) -> None:
+        on_host = [np.empty(0) if arrays.is_on_gpu(x.values) else x.values for x in inputs]
+        for operand, result in self.manifest["writes"]:
+            if operand < len(inputs):
+                require_separate(on_host, self._names, operand)
+                values = inputs[operand].values
+                is_ours = arrays.is_torch(values) or (operand, result) in self._in_place
+                if not (is_ours if arrays.is_on_gpu(values) else values.flags.writeable):
+                    raise ArgumentError(f"argument '{self._names[operand]}' cannot be written to")
 
     def __repr__(self) -> str:
         policy = self.manifest["policy"]

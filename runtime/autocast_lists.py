@@ -33,3 +33,25 @@ GPU_RULES = {
 
 # Where only weights are stored in 16 bits, embedding tables are among the largest.
 CPU_RULES = {**GPU_RULES, "embedding": "low"}
+
+# These only move values about, so no level casts for them.
+_MOVING = """
+    _unsafe_view alias chunk clone contiguous detach expand flatten narrow permute reshape select
+    slice split split_with_sizes squeeze t to transpose type_as unbind unflatten unsqueeze view
+"""
+_FRAGILE = """
+    binary_cross_entropy_with_logits batch_norm cumsum exp group_norm layer_norm linalg_vector_norm
+    log log_softmax logsumexp mean mse_loss native_layer_norm nll_loss pow rms_norm rsqrt softmax sum
+"""
+
+
+def rules_at(level: str, listed: dict[str, str]) -> dict[str, str]:
+    """A target's `listed` rules at a level. "*" is the rule of every op that is not named."""
+    low = {op: rule for op, rule in listed.items() if rule == "low"}
+    moving = dict.fromkeys(_MOVING.split(), "follow")
+    return {
+        "o0": {},
+        "od": {"*": "fp32", **moving, **low},
+        "o1": listed,
+        "o2": {"*": "low", **moving, **low, **dict.fromkeys(_FRAGILE.split(), "fp32")},
+    }[level]

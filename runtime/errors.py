@@ -74,3 +74,7 @@ class FallbackWarning(UserWarning):
 
 class RecompileWarning(UserWarning):
     """One source line has needed many different graphs."""
+
+
+class PolicyWarning(UserWarning):
+    """An override in a policy matches nothing."""

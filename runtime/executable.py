@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import tvm_ffi
 
@@ -15,7 +15,7 @@ from tvmcast.runtime.memory import Arena, Scratch, lay_out
 from tvmcast.runtime.plan import Plan
 from tvmcast.runtime.symbolic import evaluate
 
-_KERNEL_ERRORS: dict[type, type[KernelError]] = {
+KERNEL_ERRORS: dict[type, type[KernelError]] = {
     IndexError: OutOfRangeError,
     ValueError: DivisionError,
     AssertionError: CheckError,
@@ -28,6 +28,17 @@ class Constants(NamedTuple):
     addresses: Sequence[int] = ()
     owner: object = None
     """Keeps that memory alive."""
+
+
+class Runnable(Protocol):
+    """`main` on any hardware."""
+
+    plan: Plan
+    constants: Constants
+
+    def __call__(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> None: ...
+
+    def time_kernels(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> list[float]: ...
 
 
 class _Frame:
@@ -108,7 +119,7 @@ class Function:
             threads.run(frame.entry, ctypes.addressof(frame.table), self.plan.parallel)
         except (IndexError, ValueError, AssertionError) as error:
             origin = self.plan.origins[frame.words[0]]
-            raise _KERNEL_ERRORS[type(error)].of(str(error), origin) from None
+            raise KERNEL_ERRORS[type(error)].of(str(error), origin) from None
         finally:
             self._scratch.give_back(arena)
 
@@ -156,5 +167,5 @@ class Executable:
             arenas = [_shared.setdefault(key, arena) for key, arena in zip(keys, fresh)]
         return Constants([arena.addresses[0] for arena in arenas], arenas)
 
-    def bind(self, constants: Constants, scratch: Scratch | None = None) -> Function:
+    def bind(self, constants: Constants, scratch: Scratch | None = None) -> Runnable:
         return Function(self.library, "main", self.main, constants, scratch)

@@ -29,14 +29,14 @@ def runtime_library() -> Path:
 
 
 @functools.cache
-def _load_runtime() -> None:
+def load_runtime() -> None:
     if tvm_ffi.get_global_func(f"ffi.Module.load_from_file.{_BYTECODE}", True) is None:
         ctypes.CDLL(str(runtime_library()), mode=ctypes.RTLD_GLOBAL)
 
 
 def load(code: bytes | memoryview, kind: str) -> tvm_ffi.Module:
     """From a private copy, so that the bytes that were checked are the ones that run."""
-    _load_runtime()
+    load_runtime()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "code")
         path.write_bytes(code)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -11,10 +13,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from tvmcast.runtime.autocast_lists import CPU_RULES, GPU_RULES
+from tvmcast.runtime import markup
+from tvmcast.runtime.autocast_lists import CPU_RULES, GPU_RULES, rules_at
 from tvmcast.runtime.dtypes import HALVES
-from tvmcast.runtime.errors import PolicyError
-from tvmcast.runtime.origin import Origin
+from tvmcast.runtime.errors import PolicyError, PolicyWarning
+from tvmcast.runtime.origin import Origin, users_line
 
 FORMAT_VERSION = 1
 _RULES = ("low", "fp32", "widest", "follow")
@@ -26,12 +29,13 @@ _TARGETS = {
     "cuda": (GPU_RULES, "activations"),
     "rocm": (GPU_RULES, "activations"),
 }
+_LEVELS = ("O0", "OD", "O1", "O2")
 _FIELDS = ("version", "dtype", "storage", "rules", "overrides")
 
 
 def _choose(what: str, value: object, choices: Iterable[str]) -> str:
     spelled = str(value).strip().lower()
-    if spelled not in choices:
+    if spelled not in map(str.lower, choices):
         raise PolicyError(f"unknown {what} {value!r}; the valid ones are {', '.join(choices)}")
     return spelled
 
@@ -43,15 +47,22 @@ def precision_name(precision: object, choices: tuple[str, ...] = _PRECISIONS) ->
     return _choose("precision", name if name in choices else precision, choices)
 
 
-def _matches(pattern: str, origin: Origin) -> bool:
-    """Whether `pattern` names the op, its module, or a module that contains it."""
+def _names(origin: Origin) -> list[str]:
+    """Of the op, of the op in its own module, and of each module that contains it."""
     parts = origin.module.split(".")
     modules = (".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
-    names = (origin.op, f"aten.{origin.op}", *modules, f"{origin.module}.")
-    return any(fnmatchcase(name, pattern) for name in names)
+    return [origin.op, f"{origin.module}:{origin.op}", *modules]
 
 
-@dataclass(frozen=True)
+def _matches(pattern: str, origin: Origin) -> bool:
+    names = (*_names(origin), f"aten.{origin.op}", f"{origin.module}.")
+    return any(fnmatchcase(name, pattern) for name in names if ":" in pattern or ":" not in name)
+
+
+_warned: dict[Any, Any] = {}
+
+
+@dataclass(frozen=True, repr=False)
 class Policy:
     """Plain data that says in which precision each op runs. Start from `Policy.default`."""
 
@@ -60,9 +71,11 @@ class Policy:
     storage: str = "activations"
     """What is held in 16 bits: "weights" alone, or "activations" too."""
     rules: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
-    """ATen op name to "low", "fp32" or "widest". Any other op follows its inputs."""
+    """ATen op name to "low", "fp32", "widest" or "follow". Other ops take that of "*", or follow."""
     overrides: tuple[tuple[str, str], ...] = ()
     """(op name or module pattern, rule) pairs. The last one that matches wins."""
+    reasons: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """Why `fit_policy` added an override, by its pattern."""
 
     def __post_init__(self) -> None:
         rules = {op: _choose(f"rule for {op!r}:", rule, _RULES) for op, rule in self.rules.items()}
@@ -75,16 +88,27 @@ class Policy:
         object.__setattr__(self, "storage", _choose("storage", self.storage, _STORAGE))
         object.__setattr__(self, "rules", MappingProxyType(rules))
         object.__setattr__(self, "overrides", tuple(overrides))
+        object.__setattr__(self, "reasons", MappingProxyType(dict(self.reasons)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Policy, (self.dtype, self.storage, dict(self.rules), self.overrides)
+        return Policy, (
+            self.dtype,
+            self.storage,
+            dict(self.rules),
+            self.overrides,
+            dict(self.reasons),
+        )
 
     @classmethod
-    def default(cls, target: Any = "llvm", dtype: Any = "float16") -> Policy:
-        """The policy that `target` uses for `dtype`."""
+    def default(cls, target: Any = "llvm", dtype: Any = "float16", level: str = "O1") -> Policy:
+        """The policy that `target` uses for `dtype`.
+
+        At level "O0" nothing is low, at "OD" only the ops on the low list are, at "O1" the others
+        follow their inputs or the fp32 list, and at "O2" all but a few are low.
+        """
         kind = getattr(getattr(target, "kind", None), "name", None) or str(target).partition(":")[0]
         rules, storage = _TARGETS[_choose("target", kind, _TARGETS)]
-        return cls(dtype, storage, rules)
+        return cls(dtype, storage, rules_at(_choose("level", level, _LEVELS), rules))
 
     def override(self, *, fp32: Iterable[str] = (), low: Iterable[str] = ()) -> Policy:
         """A copy in which the ops and modules that these patterns match run in fp32, or low."""
@@ -96,21 +120,64 @@ class Policy:
         added = [(name, "low") for name in lowered] + [(name, "fp32") for name in kept]
         return replace(self, overrides=(*self.overrides, *added))
 
+    def _promoting(self, reasons: Mapping[str, str]) -> Policy:
+        return replace(self.override(fp32=reasons), reasons={**self.reasons, **reasons})
+
     def _decide(self, origin: Origin) -> tuple[str, str]:
         """The rule for an op, and the reason for it."""
         for pattern, rule in reversed(self.overrides):
             if _matches(pattern, origin):
-                return rule, f"override {pattern!r}"
-        if origin.op in self.rules:
-            return self.rules[origin.op], f"on the {self.rules[origin.op]} list"
-        return "follow", "follows its inputs"
+                return rule, self.reasons.get(pattern) or f"override {pattern!r}"
+        # An in-place op keeps its operand's dtype.
+        unlisted = "follow" if origin.op.endswith("_") else self.rules.get("*", "follow")
+        rule = self.rules.get(origin.op, unlisted)
+        if rule == "follow":
+            return rule, "follows its inputs"
+        return rule, f"on the {rule} list" if origin.op in self.rules else f"{rule} unless listed"
+
+    def _report_unmatched(self, origins: Iterable[Origin]) -> None:
+        seen = {Origin(origin.op, origin.module) for origin in origins}
+        for pattern, _ in self.overrides:
+            if pattern not in self.reasons and not any(
+                _matches(pattern, origin) for origin in seen
+            ):
+                names = {name for origin in seen for name in _names(origin)}
+                nearest = difflib.get_close_matches(pattern, sorted(names), 1, 0)
+                advice = f"; the nearest name is {nearest[0]!r}" if nearest else ""
+                message = f"the override {pattern!r} matches no op or module{advice}"
+                warnings.warn_explicit(message, PolicyWarning, *users_line(), registry=_warned)
+
+    def _override_rows(self) -> list[tuple[str, str, str]]:
+        return [(pattern, rule, self.reasons.get(pattern, "")) for pattern, rule in self.overrides]
+
+    def __repr__(self) -> str:
+        lines = [f"Policy: {self.dtype} {self.storage}, rules for {len(self.rules)} ops"]
+        if self.overrides:
+            lines.append(markup.text_table(["override", "rule", "reason"], self._override_rows()))
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        rows = [(name, markup.chip(rule, rule), why) for name, rule, why in self._override_rows()]
+        listed = {rule: [op for op in self.rules if self.rules[op] == rule] for rule in _RULES}
+        return markup.page(
+            markup.tag("p", "Policy: ", markup.chip(self.dtype, "low"), f" {self.storage}"),
+            *[markup.html_table(["override", "rule", "reason"], rows)] * bool(rows),
+            *(
+                markup.folded([markup.chip(rule, rule), f"{len(ops)} ops"], ", ".join(sorted(ops)))
+                for rule, ops in listed.items()
+                if ops
+            ),
+        )
 
     def _document(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
             "dtype": self.dtype,
             "storage": self.storage,
-            "overrides": [{"match": match, "rule": rule} for match, rule in self.overrides],
+            "overrides": [
+                {"match": match, "rule": rule, **({"reason": why} if why else {})}
+                for match, rule, why in self._override_rows()
+            ],
             "rules": dict(sorted(self.rules.items())),
         }
 
@@ -137,11 +204,11 @@ def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return folded
 
 
-def _require_keys(what: str, document: Any, keys: tuple[str, ...]) -> None:
+def _require_keys(what: str, document: Any, keys: tuple[str, ...], *optional: str) -> None:
     if not isinstance(document, dict):
         raise PolicyError(f"{what} must be an object with the keys {', '.join(keys)}")
     for key in document:
-        _choose("key", key, keys)
+        _choose("key", key, (*keys, *optional))
     if missing := [key for key in keys if key not in document]:
         raise PolicyError(f"{what} lacks the key {missing[0]!r}")
 
@@ -155,6 +222,7 @@ def _from_document(document: Any) -> Policy:
     if not isinstance(document["rules"], dict) or not isinstance(document["overrides"], list):
         raise PolicyError("'rules' must be an object and 'overrides' a list")
     for entry in document["overrides"]:
-        _require_keys("an override", entry, ("match", "rule"))
+        _require_keys("an override", entry, ("match", "rule"), "reason")
     overrides = tuple((entry["match"], entry["rule"]) for entry in document["overrides"])
-    return Policy(document["dtype"], document["storage"], document["rules"], overrides)
+    reasons = {str(e["match"]): str(e["reason"]) for e in document["overrides"] if "reason" in e}
+    return Policy(document["dtype"], document["storage"], document["rules"], overrides, reasons)

@@ -38,3 +38,15 @@ def download():
             pytest.skip(f"the pretrained model cannot be downloaded: {error}"[:200])
 
     return load
+
+
+@pytest.fixture
+def toolchain():
+    """Skips the test if a GPU's compiler is missing, except in CI."""
+    from tvmcast.compiler import gpu_toolchains
+
+    def require(kind):
+        if advice := gpu_toolchains.missing(kind):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
+
+    return require

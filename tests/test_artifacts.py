@@ -194,7 +194,7 @@ def test_an_artifact_for_another_machine_is_refused(saved, tmp_path, monkeypatch
     target = container.read(saved[0]).manifest["target"]
     for changes, message in [
         ({"target": {**target, "architecture": "riscv64"}}, "it is for riscv64"),
-        ({"gpu": {"kind": "cuda"}}, "needs a GPU"),
+        ({"gpu": {"kind": "rocm", "architecture": "gfx90a"}}, "needs a gfx90a GPU"),
         ({"inputs": None}, "manifest is not valid"),
     ]:
         with pytest.raises(TvmcastError, match=message):

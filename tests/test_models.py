@@ -80,8 +80,12 @@ def test_a_causal_model_returns_its_cache():
     [
         transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=50),
         transformers.LlamaConfig(
-            vocab_size=50, hidden_size=32, intermediate_size=40,
-            num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
+            vocab_size=50,
+            hidden_size=32,
+            intermediate_size=40,
+            num_hidden_layers=2,
+            num_attention_heads=4,
+            num_key_value_heads=2,
         ),
     ],
     ids=["gpt2", "llama"],

@@ -49,7 +49,7 @@ def _iota(call: Call, length: Operand, *, start: Operand, step: Operand) -> Node
 @lowers("alias_copy detach_copy resolve_conj resolve_neg")
 @lowers("prims::convert_element_type prims::clone prims::view_of")
 def _same_values(call: Call, x: Node, *_: Any, device: torch.device | None = None) -> Node:
-    if device is not None and device.type not in ("cpu", "tvm"):
+    if device is not None and device.type not in ("cpu", "cuda", "tvm"):
         raise Unsupported(f"it moves a tensor to {device}")
     return x
 

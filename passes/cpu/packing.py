@@ -7,26 +7,22 @@ Packing is ordinary ops on the right operand: when that is a weight, they end up
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
-from tvmcast.passes import ops
+from tvmcast.passes import contraction, ops
 from tvmcast.passes.attention import expand_attention
+from tvmcast.passes.contraction import at_most
 from tvmcast.passes.cpu import winograd
 from tvmcast.passes.cpu.machine import Machine
 from tvmcast.passes.graph import Graph, Node
 from tvmcast.passes.indexing import stride
 from tvmcast.runtime.dtypes import widened
-from tvmcast.runtime.symbolic import Size, at_least, ceildiv, estimate, product
+from tvmcast.runtime.symbolic import ceildiv, estimate, product
 
 _LARGEST_FUSED_HEAD = 512
 # Each panel passes over the left operand. If every step there is a cache miss, a copy is quicker.
 _MOST_STRIDED_PASSES = 2
 # From this length on, a head's keys and values are streamed, so they should be contiguous.
 _LONG = 384
-
-
-def _at_most(size: Size, limit: int) -> bool:
-    return isinstance(size, int) and size <= limit
 
 
 def _widen(x: Node) -> Node:
@@ -54,83 +50,40 @@ def _gemm(a: Node, b: Node, machine: Machine, interleaved: bool = False) -> Node
     panels = ops.copy(ops.permute(split, [0, 2, 1, 3]))
     leading = (a.shape[1], batch) if interleaved else (batch, a.shape[1])
     a = _regular(a, 3)
-    if not _at_most(count, _MOST_STRIDED_PASSES) and not _at_most(stride(a, 3) or 0, lanes * 8):
+    if not at_most(count, _MOST_STRIDED_PASSES) and not at_most(stride(a, 3) or 0, lanes * 8):
         a = ops.copy(a)
     return ops.make("gemm", [a, panels], (*leading, columns), interleaved=interleaved)
 
 
-def _as_reduction(left: Node, right: Node) -> Node:
-    """Matmul as a sum of products, in the orientation in which `right` is contiguous."""
-    left = ops.reshape(left, (*left.shape[:-1], 1, left.shape[-1]))
-    right = ops.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
-    if stride(right, right.rank - 1) == 1:
-        return ops.reduce("add", ops.mul(ops.transposed(left), right), [-2])
-    return ops.reduce("add", ops.mul(left, ops.transposed(right)), [-1])
-
-
 def _pack_matmul(node: Node, is_weight: bool, machine: Machine) -> Node:
-    left, right = node.args
-    depth, columns = right.shape[-2:]
-    if product(right.shape[:-2]) == 1:
-        batch: Size = 1
-        rows = product(left.shape[:-1])
-    else:
-        left = ops.broadcast(left, (*node.shape[:-1], depth))
-        right = ops.broadcast(right, (*node.shape[:-2], depth, columns))
-        batch, rows = product(node.shape[:-2]), node.shape[-2]
+    left, right = contraction.batched(node)
+    (batch, rows, depth), columns = left.shape, right.shape[2]
     lanes = machine.lanes(node.dtype)
-    if _at_most(columns, lanes // 8 or 1) and not _at_most(depth, lanes - 1):
+    if at_most(columns, lanes // 8 or 1) and not at_most(depth, lanes - 1):
         right = ops.transposed(ops.copy(ops.transposed(right))) if columns != 1 else right
-        return ops.reshape(_as_reduction(left, right), node.shape)
-    if not is_weight and _at_most(rows, 2):
+        return ops.reshape(contraction.as_reduction(left, right), node.shape)
+    if not is_weight and at_most(rows, 2):
         # Packing would take longer than the product.
-        return ops.reshape(_as_reduction(left, right), node.shape)
-    a = ops.reshape(left, [batch, rows, 1, depth])
-    return ops.reshape(_gemm(a, ops.reshape(right, [batch, depth, columns]), machine), node.shape)
-
-
-def _with_padding_absorbed(conv: Node) -> Node:
-    """A model may pad with zeros itself, which the convolution does for less."""
-    padded, weight = conv.args
-    if padded.op != "pad" or padded.attrs["value"] != 0:
-        return conv
-    x, before = padded.args[0], padded.attrs["before"]
-    after = [new - old - lead for new, old, lead in zip(padded.shape, x.shape, before)]
-    is_spatial = not any((before[0], before[-1], after[0], after[-1]))
-    if not is_spatial or not all(at_least(amount, 0) for amount in (*before, *after)):
-        return conv
-    padding = tuple(own + lead for own, lead in zip(conv.attrs["padding"], before[1:]))
-    return replace(conv, args=(x, weight), attrs={**conv.attrs, "padding": padding})
+        return ops.reshape(contraction.as_reduction(left, right), node.shape)
+    return ops.reshape(
+        _gemm(ops.reshape(left, [batch, rows, 1, depth]), right, machine), node.shape
+    )
 
 
 def _pack_conv(node: Node, is_weight: bool, machine: Machine) -> Node:
-    node = _with_padding_absorbed(node)
+    node = contraction.with_padding_absorbed(node)
+    x, weight = node.args
     if winograd.applies(node, is_weight):
         return winograd.convolve(node, lambda a, b: _gemm(a, b, machine))
-    x, weight = node.args
-    *kernel, channels, outputs = weight.shape
-    groups, sizes, spatial = node.attrs["groups"], node.shape[1:-1], node.rank - 2
-    if channels == 1 and groups == outputs and groups > 1:
+    if contraction.is_depthwise(node):
         return node.with_args(_dense_channels(x), ops.copy(weight))
-    steps = list(zip(sizes, kernel, node.attrs["stride"], node.attrs["dilation"]))
-    x = _widen(x)
-    reach = ops.reach(steps)
-    if any(node.attrs["padding"]) or not all(map(at_least, x.shape[1:], reach)):
-        x = ops.pad(x, (0, *node.attrs["padding"], 0), (x.shape[0], *reach, x.shape[-1]))
-    else:
-        x = _dense_channels(x)
-    x = ops.reshape(x, (*x.shape[:-1], groups, channels))
-    for axis, step in enumerate(steps):
-        x = ops.window(x, 1 + 2 * axis, *step)
-    places, taps = range(1, 2 * spatial, 2), range(2, 2 * spatial + 1, 2)
-    windows = ops.permute(x, [x.rank - 2, 0, *places, *taps, x.rank - 1])
-    rows, depths = product(node.shape[:-1]), (*kernel, channels)
+    windows, b = contraction.windows(node.with_args(_widen(x), weight), _dense_channels)
+    leading, depths = (b.shape[0], product(node.shape[:-1])), weight.shape[:-1]
     # The innermost loop takes as many of the summed axes as are evenly spaced in memory.
     for outer in range(len(depths)):
-        a = ops.reshape(windows, [groups, rows, product(depths[:outer]), product(depths[outer:])])
+        a = ops.reshape(windows, [*leading, product(depths[:outer]), product(depths[outer:])])
         if stride(a, 3) is not None:
             break
-    b = ops.permute(ops.reshape(weight, [product(depths), groups, outputs // groups]), [1, 0, 2])
     return ops.reshape(_gemm(a, b, machine, interleaved=True), node.shape)
 
 
@@ -174,23 +127,23 @@ _PACKERS: dict[str, Callable[[Node, bool, Machine], Node]] = {
 
 
 def expand_unfusable_attention(graph: Graph) -> Graph:
-    """The fused kernel gives each query a vector lane, and keeps a head's features on the stack."""
+    """The fused kernels work on many queries at once, and hold a head's features on the chip."""
 
     def expand(node: Node, args: tuple[Node, ...]) -> Node:
         node = node.with_args(*args)
         if node.op != "attention":
             return node
-        fits = all(_at_most(x.shape[3], _LARGEST_FUSED_HEAD) for x in args[:3])
-        return node if fits and not _at_most(node.shape[1], 2) else expand_attention(node)
+        fits = all(at_most(x.shape[3], _LARGEST_FUSED_HEAD) for x in args[:3])
+        return node if fits and not at_most(node.shape[1], 2) else expand_attention(node)
 
     return graph.map(expand)
 
 
-def pack(graph: Graph, machine: Machine) -> Graph:
+def pack(graph: Graph, machine: Machine, only_static: bool = False) -> Graph:
     static = graph.static_nodes()
 
     def rewrite(node: Node, args: tuple[Node, ...]) -> Node:
-        if node.op not in _PACKERS:
+        if node.op not in _PACKERS or (only_static and node not in static):
             return node.with_args(*args)
         return _PACKERS[node.op](node.with_args(*args), node.args[-1] in static, machine)
 

@@ -16,6 +16,7 @@ from tvmcast.passes.cpu.rules import (
     stencil,
 )
 from tvmcast.passes.graph import Graph
+from tvmcast.passes.tir import serial
 
 RULES: dict[str, Callable[[Kernel], None]] = {
     "gemm": gemm.schedule,
@@ -26,7 +27,7 @@ RULES: dict[str, Callable[[Kernel], None]] = {
     "reduce": reduction.schedule,
     "scan": sequential.scan,
     "scatter": sequential.scatter,
-    "argsort": sequential.argsort,
+    "argsort": serial.argsort,
     "check": sequential.check,
 }
 """The rule for each anchor op. A kernel that has none gets the generic schedule."""

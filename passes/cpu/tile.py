@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from tvmcast.passes.cpu.code import Buffer, Value, Variable
 from tvmcast.passes.cpu.kernel import Kernel
+from tvmcast.passes.tir.code import Buffer, Value, Variable
 
 
 class Tile:

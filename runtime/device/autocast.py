@@ -1,18 +1,50 @@
 """`torch.autocast("tvm")`: casts each op's operands by the rule that the policy gives it."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from tvmcast.runtime.device import backend
+from tvmcast.runtime.device import backend, scope
 from tvmcast.runtime.device.nodes import map_leaves
 from tvmcast.runtime.device.schemas import Op, is_ours
 from tvmcast.runtime.origin import Origin
+from tvmcast.runtime.policy import Policy
 
 _KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
-_default_policy = functools.cache(lambda dtype: backend.current().default_policy(dtype))
+# With the elementwise ops and the reductions, these are what a pattern can reach.
+_LAYERS = """adaptive_avg_pool2d avg_pool1d avg_pool2d batch_norm cat dropout embedding
+    instance_norm max_pool1d max_pool2d stack"""
+default_policy = functools.cache(lambda dtype: backend.current().default_policy(dtype))
+
+
+class _Regions(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[Policy | None, dict[Origin, str]]] = [(None, {})]
+        """Each with the rule of every op that has run in it."""
+
+
+_regions = _Regions()
+
+
+def enter(policy: Policy | None) -> None:
+    _regions.open.append((policy, {}) if policy else _regions.open[-1])
+
+
+def leave(reports: bool) -> None:
+    region = policy, rules = _regions.open.pop()
+    if reports and policy and rules and region is not _regions.open[-1]:
+        policy._report_unmatched(rules)
+
+
+def _rule(name: str, low: torch.dtype) -> str:
+    policy, known = _regions.open[-1]
+    origin = Origin(name, scope.here().scope if policy and policy.overrides else "")
+    if origin not in known:
+        known[origin] = (policy or default_policy(low))._decide(origin)[0]
+    return known[origin]
 
 
 def _is_castable(value: Any) -> bool:
@@ -20,36 +52,60 @@ def _is_castable(value: Any) -> bool:
     return is_float and value.dtype is not torch.float64 and is_ours(value)
 
 
-def _kernel(op: Op) -> Callable[..., Any]:
-    origin = Origin(op.overloadpacket.__name__)
+def _run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    low = torch.get_autocast_dtype("tvm")
+    rule = _rule(op.overloadpacket.__name__, low)
+    dtype = low if rule == "low" else torch.float32
+    if rule == "widest":
+        found: list[Any] = []
+        map_leaves([args, list(kwargs.values())], found.append)
+        dtype = low if all(x.dtype is low for x in found if _is_castable(x)) else dtype
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        low = torch.get_autocast_dtype("tvm")
-        rule, _ = _default_policy(low)._decide(origin)
-        dtype = low if rule == "low" else torch.float32
-        if rule == "widest":
-            found: list[Any] = []
-            map_leaves([args, list(kwargs.values())], found.append)
-            dtype = low if all(x.dtype is low for x in found if _is_castable(x)) else dtype
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if _is_castable(value) else value
 
-        def cast(value: Any) -> Any:
-            return value.to(dtype) if _is_castable(value) else value
-
-        with torch._C._ExcludeDispatchKeyGuard(_KEY):
-            if rule == "fp32" and any(
-                isinstance(x, torch.dtype) for x in (*args, *kwargs.values())
-            ):
-                return op(*args, **kwargs)
-            named = {name: map_leaves(value, cast) for name, value in kwargs.items()}
-            return op(*map_leaves(args, cast), **named)
-
-    return run
+    with torch._C._ExcludeDispatchKeyGuard(_KEY):
+        if rule == "follow" or any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):
+            return op(*args, **kwargs)
+        named = {name: map_leaves(value, cast) for name, value in kwargs.items()}
+        return op(*map_leaves(args, cast), **named)
 
 
-def kernels() -> Iterator[tuple[Op, Callable[..., Any]]]:
-    """One for each functional overload of each op that has a rule."""
-    for name in _default_policy(torch.float16).rules:
-        packet = getattr(torch.ops.aten, name)
-        for op in (getattr(packet, overload) for overload in packet.overloads()):
-            if not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name()):
-                yield op, _kernel(op)
+def _overloads(name: str) -> Iterator[Op]:
+    packet = getattr(torch.ops.aten, name, None)
+    for overload in packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ():
+        op = getattr(packet, overload)
+        if not (op._schema.is_mutable or op.is_view) and torch._C._dispatch_has_kernel(op.name()):
+            yield op
+
+
+@functools.cache
+def _computing_ops() -> set[str]:
+    names = {
+        n[6:].partition(".")[0] for n in torch._C._dispatch_get_all_op_names() if n[:6] == "aten::"
+    }
+    tags = {torch.Tag.pointwise, torch.Tag.reduction}
+    # Autocast looks inside a composite op that has no rule of its own.
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return set(_LAYERS.split()) | {
+        name
+        for name in names - {"clone"}
+        for op in _overloads(name)
+        if tags & set(op.tags) and not op.has_kernel_for_dispatch_key(composite)
+    }
+
+
+_covered: set[str] = set()
+
+
+def new_kernels(policy: Policy) -> Iterator[tuple[Op, Callable[..., Any]]]:
+    """One for each functional overload that `policy` may have a rule for, and that has none yet."""
+    names = set(policy.rules)
+    if policy.overrides or "*" in names:
+        named = (
+            pattern.rpartition(":")[2].removeprefix("aten.") for pattern, _ in policy.overrides
+        )
+        names |= _computing_ops() | set(filter(str.isidentifier, named))
+    for name in sorted(names - _covered):
+        _covered.add(name)
+        yield from ((op, functools.partial(_run, op)) for op in _overloads(name))

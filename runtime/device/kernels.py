@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-from tvmcast.runtime.device import autocast, composite_ops, memory_ops, recording
+from tvmcast.runtime.device import autocast, composite_ops, memory_ops, recording, trace
 from tvmcast.runtime.device.nodes import map_leaves
 from tvmcast.runtime.device.schemas import Op, schema_of
+from tvmcast.runtime.policy import Policy
 
 aten = torch.ops.aten
 Key = torch._C.DispatchKey
@@ -101,5 +102,10 @@ def register() -> None:
     for op, kernel in (whole | composite_ops.DIFFERENTIABLE).items():
         _register(op, kernel, "PrivateUse1", "AutogradPrivateUse1")
     _libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for op, kernel in autocast.kernels():
-        _register(op, kernel, "AutocastPrivateUse1")
+    register_autocast(autocast.default_policy(torch.float16))
+
+
+def register_autocast(policy: Policy) -> None:
+    with trace.lock:
+        for op, kernel in autocast.new_kernels(policy):
+            _register(op, kernel, "AutocastPrivateUse1")

@@ -6,12 +6,12 @@ and the softmax over keys is elementwise. Keys come in blocks, with a running ma
 
 import math
 
-from tvmcast.passes.cpu import elementwise, vector_math
-from tvmcast.passes.cpu.code import Buffer, Value, Variable
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.cpu.machine import even_rows
 from tvmcast.passes.cpu.tile import Tile
 from tvmcast.passes.graph import Node
+from tvmcast.passes.tir import elementwise, vector_math
+from tvmcast.passes.tir.code import Buffer, Value, Variable
 from tvmcast.runtime.dtypes import ITEMSIZE
 from tvmcast.runtime.symbolic import Size, ceildiv, estimate, product, unflatten
 

@@ -8,12 +8,12 @@ the next slab, because weights come from memory and each slab is used only brief
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tvmcast.passes.cpu import elementwise
-from tvmcast.passes.cpu.code import Buffer, Value
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.cpu.machine import Machine, even_rows
 from tvmcast.passes.cpu.tile import Tile
 from tvmcast.passes.graph import Node
+from tvmcast.passes.tir import elementwise
+from tvmcast.passes.tir.code import Buffer, Value
 from tvmcast.runtime.dtypes import HALVES, ITEMSIZE
 from tvmcast.runtime.symbolic import Size, ceildiv, estimate, minimum, product, unflatten
 

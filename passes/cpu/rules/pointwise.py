@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from tvmcast.passes.cpu.kernel import Kernel
-from tvmcast.passes.cpu.loops import divides
 from tvmcast.passes.cpu.rules import transpose
 from tvmcast.passes.graph import Node
+from tvmcast.passes.tir.loops import divides
 from tvmcast.runtime.symbolic import Shape, ceildiv, estimate, product, unflatten
 
 _BLOCK = 1024

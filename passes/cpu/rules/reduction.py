@@ -5,11 +5,11 @@ Vectors run along the row if it ends the tensor, and across neighbouring rows ot
 
 from collections.abc import Iterator
 
-from tvmcast.passes.cpu import elementwise
-from tvmcast.passes.cpu.code import Value, Variable
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.cpu.rules.pointwise import cheapest, trailing_axes
 from tvmcast.passes.graph import Node
+from tvmcast.passes.tir import elementwise
+from tvmcast.passes.tir.code import Value, Variable
 from tvmcast.runtime.symbolic import Shape, Size, ceildiv, product, unflatten
 
 # A float32 accumulator that takes more terms than this loses digits that PyTorch keeps.

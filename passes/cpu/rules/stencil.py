@@ -7,10 +7,10 @@ checks, and the few at its ends go one by one.
 import contextlib
 from collections.abc import Iterator
 
-from tvmcast.passes.cpu import elementwise
-from tvmcast.passes.cpu.code import Value, Variable
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.graph import Node
+from tvmcast.passes.tir import elementwise
+from tvmcast.passes.tir.code import Value, Variable
 from tvmcast.runtime.symbolic import Shape, Size, ceildiv, product, unflatten
 
 _TILE = 4

@@ -7,10 +7,10 @@ the result's. Both sides then use whole cache lines.
 import itertools
 from contextlib import AbstractContextManager
 
-from tvmcast.passes.cpu.code import Value
 from tvmcast.passes.cpu.kernel import Kernel
-from tvmcast.passes.cpu.loops import divides
 from tvmcast.passes.graph import Node
+from tvmcast.passes.tir.code import Value
+from tvmcast.passes.tir.loops import divides
 from tvmcast.runtime.symbolic import Shape, Size, ceildiv, estimate, product, unflatten
 
 _SMALLEST = 2048

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tvmcast.passes.cpu.code import Code, Value
+from tvmcast.passes.tir.code import Code, Value
 from tvmcast.runtime.symbolic import (
     Atom,
     Binary,

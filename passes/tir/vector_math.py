@@ -7,7 +7,7 @@ accuracy, and tests/test_vector_math.py holds them to it.
 import math
 from collections.abc import Sequence
 
-from tvmcast.passes.cpu.code import Value
+from tvmcast.passes.tir.code import Value
 
 # ln 2 in two parts, the first short enough for its product with an exponent to be exact.
 _LN2_HEAD = 355 / 512

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvmcast.passes.cpu import vector_math
-from tvmcast.passes.cpu.code import Value
+from tvmcast.passes.tir import vector_math
+from tvmcast.passes.tir.code import Value
 from tvmcast.runtime.dtypes import HALVES, ITEMSIZE, LARGEST_HALF
 
 _INTRINSICS = {
@@ -27,7 +27,7 @@ def from_storage(raw: Value, dtype: str) -> Value:
         case "bool":
             return raw > 0
         case "float16":
-            return raw.convert("float32")
+            return raw.code.half_to_float(raw)
         case "bfloat16":
             return (raw.convert("uint32") << 16).view("float32")
         case _:
@@ -38,6 +38,8 @@ def to_storage(value: Value, dtype: str) -> Value:
     """The stored form of a value that `dtype` holds exactly."""
     if dtype == "bfloat16":
         return (value.view("uint32") >> 16).convert("uint16")
+    if dtype == "float16":
+        return value.code.float_to_half(value)
     return value.convert("uint8" if dtype == "bool" else dtype)
 
 
@@ -53,7 +55,7 @@ def cast(x: Value, dtype: str, saturate_below: float | None = None) -> Value:
         lowest = -LARGEST_HALF[dtype]
         x = ((x < min(saturate_below, lowest)) & (x > -math.inf)).select(lowest, x)
     if dtype == "float16":
-        return x.convert("float16").convert("float32")
+        return x.code.half_to_float(x.code.float_to_half(x))
     bits = x.equals(x).select(x, math.nan).view("uint32")
     return ((bits + ((bits >> 16) & 1) + 0x7FFF) & 0xFFFF0000).view("float32")
 
@@ -63,7 +65,7 @@ def _library_call(name: str, *operands: Value) -> Value:
     code = operands[0].code
     values = code.align(*operands)
     dtype, lanes = values[0].dtype, values[0].lanes
-    symbol = name + ("f" if dtype == "float32" else "")
+    symbol = code.library_symbol(name, dtype)
 
     def call(arguments: list[Value]) -> Value:
         return code.let(tirx.call_pure_extern(dtype, symbol, *(x.expr for x in arguments)), dtype)

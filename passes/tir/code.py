@@ -18,7 +18,7 @@ from tvm import ir, tirx
 from tvmcast.runtime.dtypes import ITEMSIZE
 
 Number = bool | int | float
-_STORAGE = {"bool": "uint8", "bfloat16": "uint16"}
+_STORAGE = {"bool": "uint8", "bfloat16": "uint16", "float16": "uint16"}
 _UNBOUNDED = 2**60
 _MOST_LANES = 16
 _FIRST = [tirx.IntImm("int64", 0)]
@@ -72,10 +72,7 @@ class Value:
     def wrapping(self, operator: Callable[[Value, Value], Value], other: Value | Number) -> Value:
         """Arithmetic in which integers wrap. In TIR even unsigned overflow is undefined."""
         left, right = self.code.align(self, other)
-        if self.is_float:
-            return operator(left, right)
-        # LLVM narrows this back to one instruction.
-        return operator(left.convert("int128"), right.convert("int128")).convert(self.dtype)
+        return operator(left, right) if self.is_float else self.code.wrapped(operator, left, right)
 
     def __invert__(self) -> Value:
         node = tirx.Not if self.dtype == "bool" else tirx.BitwiseNot
@@ -92,7 +89,10 @@ class Value:
 
     def view(self, dtype: str) -> Value:
         """The same bits as another type of the same width."""
-        expr = tirx.reinterpret(type_name(dtype, self.lanes), self.expr)
+        # C takes the operand's address for this, which a literal does not have.
+        is_literal = isinstance(self.expr, tirx.IntImm | tirx.FloatImm)
+        source = self.code.let(self.expr, self.dtype) if is_literal else self
+        expr = tirx.reinterpret(type_name(dtype, self.lanes), source.expr)
         return self.code.let(expr, dtype, self.lanes)
 
     def spread(self, lanes: int) -> Value:
@@ -151,10 +151,12 @@ class Buffer:
     def vectors(self, lanes: int) -> Callable[[Value], Value]:
         return functools.partial(self.load, lanes=lanes)
 
+    def address(self, position: Value | int) -> ir.Expr:
+        return tirx.address_of(tirx.BufferLoad(self.var, [self._positions(position, 1)]))
+
     def prefetch(self, position: Value) -> None:
         """Asks for a line in the second-level cache. It need not lie inside the buffer."""
-        address = tirx.address_of(tirx.BufferLoad(self.var, [position.expr]))
-        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", self.address(position), 0, 2, 1)
         self.code.emit(tirx.Evaluate(call))
 
 
@@ -241,6 +243,21 @@ class Code:
         exprs = (value.expr for value in values)
         call = tirx.call_llvm_pure_intrin(type_name(dtype, lanes), f"llvm.{name}", *exprs)
         return self.let(call, dtype, lanes)
+
+    def library_symbol(self, name: str, dtype: str) -> str:
+        return name + ("f" if dtype == "float32" else "")
+
+    def wrapped(
+        self, function: Callable[[Value, Value], Value], left: Value, right: Value
+    ) -> Value:
+        # LLVM narrows this back to one instruction.
+        return function(left.convert("int128"), right.convert("int128")).convert(left.dtype)
+
+    def half_to_float(self, bits: Value) -> Value:
+        return bits.view("float16").convert("float32")
+
+    def float_to_half(self, value: Value) -> Value:
+        return value.convert("float16").view("uint16")
 
     def fma(self, left: Value | Number, right: Value | Number, addend: Value | Number) -> Value:
         a, b, c = self.align(left, right, addend)

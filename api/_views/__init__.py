@@ -1,0 +1,1 @@
+"""Reports, which print as text and draw themselves in Jupyter."""

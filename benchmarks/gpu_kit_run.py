@@ -1,0 +1,116 @@
+"""Checks tvmcast's prebuilt CUDA kernels on this machine's GPU, and times them beside PyTorch.
+
+It needs only PyTorch and NumPy, on Python 3.11 or 3.12. The weights are seeded, and are inputs.
+"""
+
+import argparse
+import copy
+import functools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+HERE = Path(__file__).resolve().parent
+LARGEST_ERROR = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
+
+
+def encoder(small: bool) -> tuple[nn.Module, torch.Tensor]:
+    width, depth, shape = (24, 1, (2, 9)) if small else (768, 4, (8, 128))
+    layers = (
+        nn.TransformerEncoderLayer(width, 12, 4 * width, activation="gelu", batch_first=True)
+        for _ in range(depth)
+    )
+    return nn.Sequential(*layers), torch.randn(*shape, width)
+
+
+def convolutions(small: bool) -> tuple[nn.Module, torch.Tensor]:
+    widths, shape = ((3, 9), (2, 3, 9, 9)) if small else ((3, 64, 128, 256, 512), (8, 3, 224, 224))
+    layers = [
+        layer
+        for inputs, outputs in zip(widths, widths[1:])  # noqa: RUF007
+        for layer in (
+            nn.Conv2d(inputs, outputs, 3, padding=1),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        )
+    ]
+    return nn.Sequential(*layers), torch.randn(shape)
+
+
+MODELS = {"encoder": encoder, "convolutions": convolutions}
+
+
+def seeded(name: str, small: bool) -> tuple[nn.Module, torch.Tensor]:
+    torch.manual_seed(0)
+    model, x = MODELS[name](small)
+    return model.eval(), x
+
+
+def milliseconds(
+    runs: dict[str, Callable[[], object]], rounds: int, device: str
+) -> dict[str, float]:
+    calls = 10 if device == "cuda" else 1
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds + 1):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            getattr(torch, device).synchronize()
+            times[name].append(1e3 * (time.perf_counter() - start) / calls)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--no-torch-compile", action="store_true")
+    options = parser.parse_args()
+
+    # Otherwise tvm_ffi compiles an extension for PyTorch as it is imported.
+    os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
+    sys.path.insert(0, str(HERE / f"python3.{min(sys.version_info.minor, 12)}"))
+    import tvmcast
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = False
+    hardware = torch.cuda.get_device_name() if device == "cuda" else "the CPU: times mean nothing"
+    print(f"{tvmcast.__file__}, with PyTorch {torch.__version__} on {hardware}")
+    small, is_right = json.loads((HERE / "kit.json").read_text())["small"], True
+    for name in MODELS:
+        reference, x = seeded(name, small)
+        expected = reference(x)
+        for precision, limit in LARGEST_ERROR.items():
+            dtype = getattr(torch, precision)
+            model, given = copy.deepcopy(reference).to(device, dtype), x.to(device, dtype)
+            ours, weights = (
+                tvmcast.load(HERE / f"{name}-{precision}.tvmcast"),
+                dict(model.state_dict()),
+            )
+            error = float((ours(weights, given).cpu() - expected).norm() / expected.norm())
+            runs = {
+                "tvmcast": functools.partial(ours, weights, given),
+                "eager": functools.partial(model, given),
+            }
+            if not options.no_torch_compile:
+                runs["torch.compile"] = functools.partial(torch.compile(model), given)
+            times = milliseconds(runs, options.rounds, device) if error <= limit else {}
+            is_right &= error <= limit
+            figures = ", ".join(f"{engine} {value:.3f} ms" for engine, value in times.items())
+            print(
+                f"{name:13}{precision:9}{'ok' if times else 'WRONG':6}error {error:.1e}  {figures}"
+            )
+    sys.exit(not is_right)
+
+
+if __name__ == "__main__":
+    main()

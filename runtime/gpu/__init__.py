@@ -1,0 +1,1 @@
+"""Running GPU code through TVM's CUDA or ROCm runtime."""

@@ -1,0 +1,1 @@
+// The generated code includes this, and needs nothing from it.

@@ -1,0 +1,122 @@
+"""The real toolchains accept the kernels. `make sweep` builds every benchmark model."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import emulator
+import models
+import pytest
+import torch
+from checks import run_script
+from test_gpu_values import HAS_GPU, bert, edges, resnet
+
+import tvmcast
+from tvmcast import TvmcastError
+from tvmcast.compiler import gpu_toolchains
+from tvmcast.runtime import container
+
+SWEEP = "TVMCAST_SWEEP" in os.environ
+TARGETS = ["cuda:sm_80", "cuda:sm_90", "rocm:gfx90a", "rocm:gfx942", "rocm:gfx1100"]
+PRECISIONS = ["float32", "float16", "bfloat16"]
+SMALL = {"bert": bert, "resnet": resnet}
+
+
+def builds():
+    if SWEEP:
+        return [(m, t, p) for m in models.PRETRAINED for t in TARGETS for p in PRECISIONS]
+    listed = zip([*SMALL] * 4, [*TARGETS, "cuda:sm_89", *TARGETS[2:4]], PRECISIONS[::-1] * 3)
+    return list(listed)
+
+
+@pytest.mark.parametrize(("name", "target", "precision"), builds())
+def test_matrix_units_are_used_and_nothing_spills(name, target, precision, toolchain, download):
+    kind, _, architecture = target.partition(":")
+    toolchain(kind)
+    model, args = SMALL[name]() if name in SMALL else vars(download(models.CASES[name])).values()
+    start = time.perf_counter()
+    compiled = tvmcast.compile(model, args, target=target, precision=precision)
+    print(f"BUILT {name} {target} {precision} in {time.perf_counter() - start:.0f} s")
+    assembly = compiled.source("asm")
+    multiplies = any(kernel.startswith("gemm") for kernel, _ in compiled.explain().kernels)
+    has_units = precision != "float32" and architecture != "gfx1100" and multiplies
+    assert bool(re.search(r"mma\.sync|v_mfma", assembly)) == has_units
+    if kind == "cuda":
+        options = "--cubin", "-Xptxas=--warn-on-spills,--warning-as-error"
+        gpu_toolchains.nvcc(
+            gpu_toolchains.cuda_source(compiled._program.stages.tir()), architecture, *options
+        )
+    else:
+        assert set(re.findall(r"\.[sv]gpr_spill_count: (\d+)", assembly)) == {"0"}
+        wavefronts = set(re.findall(r"\.wavefront_size: (\d+)", assembly))
+        assert wavefronts == {"32" if architecture == "gfx1100" else "64"}
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_75", "rocm:gfx942", "rocm:gfx1100"])
+def test_every_math_function_and_dtype_builds(target, toolchain):
+    toolchain(target[:4])
+
+    def model(x, n):
+        unary = "acos acosh asin asinh atan atanh cos cosh erf erfc exp expm1 lgamma log log10 log2"
+        binary = "atan2 copysign fmod hypot nextafter pow"
+        both = [
+            torch.stack(
+                [getattr(y, name)() for name in f"{unary} sin sinh tan tanh trunc ceil".split()]
+                + [getattr(y, name)(y.flip(0)) for name in binary.split()]
+            )
+            for y in (x, x.double())
+        ]
+        return edges(x, n), both, [y[:, None] @ y.expand(9, 9)[:1] for y in (n, x.double())]
+
+    compiled = tvmcast.compile(model, (torch.ones(9), torch.arange(9)), target=target)
+    assert len(compiled.explain().kernels) > 20
+
+
+def test_mistakes_are_named(monkeypatch):
+    def build(**options):
+        return tvmcast.compile(torch.sinh, (torch.ones(77),), **options)
+
+    with pytest.raises(TvmcastError, match="'sm_9'; the known ones are sm_80"):
+        build(target="cuda:sm_9")
+    with pytest.raises(TvmcastError, match="sm_75 has no bfloat16"):
+        build(target="cuda:sm_75", precision="bfloat16")
+    monkeypatch.setattr(gpu_toolchains, "_find", lambda _: None)
+    with pytest.raises(TvmcastError, match="install the CUDA toolkit"):
+        build(target="cuda:sm_80")
+    with pytest.raises(TvmcastError, match=r"install lld.*rocm-device-libs"):
+        build(target="rocm")
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+def test_without_its_gpu_a_model_says_so_and_can_be_saved(toolchain, tmp_path):
+    toolchain("cuda"), toolchain("rocm")
+    script = f"""
+        import torch, tvmcast
+        for kind in ("rocm", "cuda"):
+            compiled = tvmcast.compile(torch.relu, (torch.ones(3),), target=kind)
+            compiled.save(path := {str(tmp_path / "model")!r})
+            for call in (lambda: compiled(torch.ones(3)), lambda: tvmcast.load(path)):
+                try:
+                    call()
+                except tvmcast.TvmcastError as error:
+                    print(error)
+    """
+    lines = run_script(script).splitlines()
+    assert ["no rocm runtime" in line for line in lines] == [True, True, False, False]
+    assert all("needs a sm_80 GPU, and there is no GPU driver" in line for line in lines[2:])
+    image = bytes(container.read(tmp_path / "model").sections["gpu"])
+    assert image.startswith(emulator.EMPTY_FAT_BINARY[:4]) and b"__global__" in image
+
+
+def test_the_kit_runs(toolchain, tmp_path):
+    toolchain("cuda")
+    maker = Path(__file__).parent.parent / "benchmarks" / "gpu_kit.py"
+    subprocess.run([sys.executable, maker, tmp_path / "kit", "--small"], check=True)
+    assert sum(f.stat().st_size for f in tmp_path.rglob("*") if f.is_file()) < 50e6
+    environment = {**os.environ, **({} if HAS_GPU else emulator.environment())}
+    command = [sys.executable, tmp_path / "kit" / "run.py", "--rounds=1", "--no-torch-compile"]
+    printed = subprocess.check_output(command, env=environment, text=True)
+    assert printed.count(" ok ") == 6 and str(tmp_path) in printed
