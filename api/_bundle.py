@@ -39,6 +39,7 @@ def _header(contents: Contents) -> str:
     symbols, constraints = list(manifest["example_sizes"]), Constraints.from_json(manifest)
     stored = safetensors.parse(contents.sections["weights"])
     start = contents.offsets["weights"] - artifact.address_of(contents.sections["weights"])
+    end = contents.offsets["weights"] + len(contents.sections["weights"])
     tests = [f"s[{at}] >= 0" for at in range(len(symbols))]
     for name, (low, high) in constraints.ranges.items():
         size = f"s[{symbols.index(name)}]"
@@ -64,7 +65,7 @@ def _header(contents: Contents) -> str:
         f"#define SIZES {len(symbols)}",
         f"#define INPUTS {len(manifest['inputs'])}",
         f"#define OUTPUTS {len(manifest['outputs'])}",
-        f"#define ARTIFACT_BYTES {contents.offsets['weights'] + len(contents.sections['weights'])}LL",
+        f"#define ARTIFACT_BYTES {end}LL",
         f"#define SIZES_ARE_VALID(s) ({' && '.join(tests) or 1})",
         listed("TABLE_SIZES(s)", (f"s[{symbols.index(name)}]" for name in plan.symbols)),
         sized("INPUT_BYTES", (spec.nbytes for spec in plan.inputs)),

@@ -51,10 +51,10 @@ def _fit_policy(options: Options) -> Report:
     )
     source = _sources.find(options.source, options.sample[:1], [])
     calls = [_sources.arguments([path]) for path in options.sample] or [
-        (source.args, source.kwargs)
+        (source.args or (), source.kwargs or {})
     ]
     names = _sources.names_of(source.model)
-    samples = [names.by_name(args or (), kwargs) if kwargs else args for args, kwargs in calls]
+    samples = [names.by_name(args, kwargs) if kwargs else args for args, kwargs in calls]
     fitted = tvmcast.fit_policy(source.model, samples, options.max_error, start)
     fitted.save(options.output)
     promoted = [{"match": match, "reason": reason} for match, reason in fitted.reasons.items()]

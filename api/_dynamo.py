@@ -87,7 +87,7 @@ class _CompiledSegment:
         if key in bound:
             return bound[key][0]
         orders = (order for _, order in self._weights.values())
-        given = [dense(_on_host(w, held).permute(order)) for w, order in zip(weights, orders)]
+        given = [dense(_on_host(w, held).permute(list(order))) for w, order in zip(weights, orders)]
         sources = (given[s] if isinstance(s, int) else s for s in self._sources)
         with ProgressBar() as progress:
             constants = self._program.prepare([source.data_ptr() for source in sources], progress)
@@ -105,7 +105,7 @@ class _CompiledSegment:
         with contextlib.ExitStack() as held, in_profiler("torch.compile graph"):
             main = self._main(list(map(value_of, self._weights)), held)
             inputs = [
-                dense(_on_host(value_of(node), held).permute(order))
+                dense(_on_host(value_of(node), held).permute(list(order)))
                 for node, (_, order) in self._inputs.items()
             ]
             inputs += [self._seed()] if self._takes_seed else []

@@ -60,7 +60,7 @@ def _describe(value: Any, argument: str | None) -> dict[str, Any]:
             f"{type(value).__name__}, which an artifact cannot describe. Wrap the model in a "
             "function of tensors, numbers, strings, lists and dicts"
         )
-    kinds = {list: "list", tuple: "tuple", torch.Size: "tuple", dict: "dict"}
+    kinds: dict[type, str] = {list: "list", tuple: "tuple", torch.Size: "tuple", dict: "dict"}
     kind = kinds.get(type(value), "object")
     if isinstance(value, tuple) and (fields := getattr(value, "__match_args__", None)):
         kind, items = "namedtuple", list(zip(fields, value))

@@ -63,7 +63,7 @@ def _samples(given: Iterable[Any]) -> list[_Sample]:
 
 
 def _trace(model: Any, samples: Sequence[_Sample], progress: ProgressBar) -> list[Traced]:
-    """For each sample: one trace in which the sizes that differ are symbolic, if that serves all."""
+    """For each sample: one trace with the differing sizes symbolic, if that serves all."""
     shapes = torch.export.ShapesCollection()
     for tensors in zip(*map(_tensors, samples)):
         sizes = enumerate(zip(*(tensor.shape for tensor in tensors)))

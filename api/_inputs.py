@@ -27,7 +27,7 @@ def allocate(
     try:
         if order is not None:
             sizes = [shape[order.index(axis)] for axis in range(len(order))]
-            return torch.empty_permuted(sizes, order, dtype=dtype, device="cpu")
+            return torch.empty_permuted(sizes, list(order), dtype=dtype, device="cpu")
         return torch.empty(shape, dtype=dtype, device="cpu")
     except RuntimeError as error:
         size = math.prod(shape) * dtype.itemsize

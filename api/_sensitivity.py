@@ -15,6 +15,8 @@ from tvmcast.compiler.capture import Captured
 from tvmcast.passes.autocast import MASK_THRESHOLD
 from tvmcast.runtime.policy import Policy
 
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
@@ -70,12 +72,14 @@ class Sensitivity:
                     )
 
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operand)
-                values[node] = result = node.target(*args, **kwargs)
+                # With gradients on, an op may give other strides than it did in the trace.
+                op = torch.reshape if node.target in _VIEWS else node.target
+                values[node] = result = op(*args, **kwargs)
                 if node.name in low and self._rounds_all:
                     values[node] = self._watched(node.name, result, is_result=True)
                 elif _is_float(result) and self._rounds_all:
                     self.magnitudes[node.name] = max(self.magnitudes[node.name], magnitude(result))
-            outputs = [values.get(node) for node in captured.outputs]
+            outputs = [values[node] for node in captured.outputs if node in values]
             outputs = [x for x in outputs if _is_float(x) and x.requires_grad and x.norm() > 0]
             generator = torch.Generator().manual_seed(0)
             directions = [

@@ -61,7 +61,7 @@ def _imported(text: str) -> Any:
 
 def names_of(model: Any) -> ParameterNames:
     if isinstance(model, torch.export.ExportedProgram):
-        return ParameterNames(list(model.module_call_graph[0].signature.forward_arg_names or ()))  # type: ignore[union-attr]
+        return ParameterNames(list(model.module_call_graph[0].signature.forward_arg_names or ()))
     return parameter_names(getattr(model, "forward", model))
 
 

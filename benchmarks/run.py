@@ -138,7 +138,8 @@ def measure(case_name: str, engines: list[str], threads: int, rounds: int) -> di
 def show(case_name: str, results: dict[str, Any]) -> None:
     print(f"\n{case_name} ({results['eager']['weight_bytes'] / 1e6:.0f} MB of weights)")
     print(
-        f"  {'':16}{'ms':>9}{'vs eager':>10}{'vs peer':>9}{'error':>10}{'compile s':>11}{'peak MB':>9}"
+        f"  {'':16}{'ms':>9}{'vs eager':>10}{'vs peer':>9}{'error':>10}"
+        f"{'compile s':>11}{'peak MB':>9}"
     )
     for engine, r in results.items():
         figures = r.get("failure") or (

@@ -41,7 +41,8 @@ _MOVING = """
 """
 _FRAGILE = """
     binary_cross_entropy_with_logits batch_norm cumsum exp group_norm layer_norm linalg_vector_norm
-    log log_softmax logsumexp mean mse_loss native_layer_norm nll_loss pow rms_norm rsqrt softmax sum
+    log log_softmax logsumexp mean mse_loss native_layer_norm nll_loss pow rms_norm rsqrt softmax
+    sum
 """
 
 

@@ -4,8 +4,8 @@ import html
 from collections.abc import Iterable, Sequence
 
 _STYLE = """
-.tvmcast{font:13px/1.5 system-ui,sans-serif;text-align:left}
-.tvmcast table{border-collapse:collapse;margin:6px 0}
+.tvmcast{font:13px/1.5 system-ui,sans-serif;text-align:left;overflow-x:auto}
+.tvmcast table{border-collapse:collapse;color:inherit;font:inherit;margin:6px 0}
 .tvmcast td,.tvmcast th{padding:2px 10px;text-align:left;vertical-align:top;
 border-bottom:1px solid #8884}
 .tvmcast pre{font:11px/1.35 monospace;margin:4px 0;padding:6px;background:#8882;overflow:auto;

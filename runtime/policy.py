@@ -71,7 +71,7 @@ class Policy:
     storage: str = "activations"
     """What is held in 16 bits: "weights" alone, or "activations" too."""
     rules: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
-    """ATen op name to "low", "fp32", "widest" or "follow". Other ops take that of "*", or follow."""
+    """ATen op name to "low", "fp32", "widest" or "follow". "*" stands for the rest."""
     overrides: tuple[tuple[str, str], ...] = ()
     """(op name or module pattern, rule) pairs. The last one that matches wins."""
     reasons: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)

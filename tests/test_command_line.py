@@ -147,7 +147,8 @@ def test_the_c_example_runs_a_bundle(command, target):
     command("compile", "networks:with_example", "-o", "m.tvmcast", "--target", target, *DYNAMIC)
     command("bundle", "m.tvmcast", "-o", "bundle", *packages)
     os.chdir("bundle")
-    flags = "-Wall -Werror -Itvm_ffi/include -Ltvm_ffi/lib -ltvm_ffi -ldl -Wl,-rpath,$ORIGIN/tvm_ffi/lib"
+    flags = "-Wall -Werror -Itvm_ffi/include -Ltvm_ffi/lib -ltvm_ffi -ldl"
+    flags += " -Wl,-rpath,$ORIGIN/tvm_ffi/lib"
     subprocess.run([compiler, "run_bundle.c", "-o", "run", *flags.split()], check=True)
 
     def run(ids):

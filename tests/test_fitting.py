@@ -23,7 +23,8 @@ SEEN = [
 ]
 UNSEEN = [
     "Why is the sky blue?",
-    "Answer step by step: a train leaves at 9:15 and travels 240 km at 80 km/h. When does it arrive?",
+    "Answer step by step: a train leaves at 9:15 and travels 240 km at 80 km/h. "
+    "When does it arrive?",
     "def area(radius): return 3.14159 * radius ** 2",
     "Le chat dort sur le canapé depuis ce matin.",
 ]

@@ -196,7 +196,8 @@ def test_a_training_step_on_the_device(precision, toolchain, monkeypatch):
 
         torch.manual_seed(0)
         encoder = nn.TransformerEncoderLayer(18, 2, 70, 0.0, "gelu", batch_first=True)
-        image = nn.Unflatten(1, (1, 11)), nn.Conv2d(1, 5, 3, 2, 1), nn.BatchNorm2d(5), nn.AvgPool2d(2)
+        image = nn.Unflatten(1, (1, 11)), nn.Conv2d(1, 5, 3, 2, 1)
+        image += nn.BatchNorm2d(5), nn.AvgPool2d(2)
         model, ids = nn.Sequential(nn.Embedding(9, 18), encoder, *image), torch.randint(9, (7, 11))
         device = tvmcast.device("cuda")
         ours = step(copy.deepcopy(model).to(device), ids.to(device), torch.{precision})

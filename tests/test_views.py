@@ -107,6 +107,6 @@ def test_profiles(views, tmp_path):
 
 def test_showing_a_pending_graph_runs_nothing(device):
     y = torch.ones(3, device=device).exp()
-    assert "exp(%1)" in repr(tvmcast.pending(y)) and tvmcast.metrics().executions == 0
+    assert "%1 = exp(%0)" in repr(tvmcast.pending(y)) and tvmcast.metrics().executions == 0
     tvmcast.sync()
     assert repr(tvmcast.pending(y)) == "nothing is pending"

@@ -52,9 +52,8 @@ class Passes:
         sections = []
         for name, before, after, effect in self._steps():
             sides = [_lines(graph)[:_MOST_LINES] for graph in (before, after)]
-            blocks = difflib.SequenceMatcher(
-                None, *([k for k, _ in side] for side in sides), autojunk=False
-            )
+            old, new = ([what for what, _ in side] for side in sides)
+            blocks = difflib.SequenceMatcher(None, old, new, autojunk=False)
             columns = []
             for which, (side, mark) in enumerate(zip(sides, ("del", "ins"))):
                 kept = {b[which] + at for b in blocks.get_matching_blocks() for at in range(b.size)}
@@ -71,7 +70,7 @@ class Passes:
 @dataclass(frozen=True, repr=False)
 class PendingGraph:
     ops: tuple[tuple[str, str, str, str], ...]
-    """(binding, dtype, sizes, where it was recorded), operands first. None if nothing is pending."""
+    """(binding, dtype, sizes, where it was recorded), operands first."""
 
     def __repr__(self) -> str:
         return (

@@ -12,7 +12,7 @@ from tvmcast.runtime.markup import Html, tag
 from tvmcast.runtime.origin import Origin
 
 _HEADER = ("op", "dtype", "min", "max", "max |x| in fp32", "NaN", "Inf", "underflow", "error")
-_WIDTH, _HEIGHT, _MARGIN = 760, 150, 48
+_WIDTH, _HEIGHT, _MARGIN = 760, 180, 48
 _TEXT_ROWS = 12
 
 
@@ -42,7 +42,7 @@ def _plot(title: str, ops: Sequence[OpNumerics], values: list[float], limit: flo
     """A dot for each op, in order, on a logarithmic axis. What is not finite sits at the top."""
     shown = [x for x in (*values, limit or 0) if 0 < x < math.inf] or [1.0]
     high = math.ceil(math.log10(max(shown)) + 0.01)
-    low = max(math.floor(math.log10(min(shown))), high - 8)
+    low = max(math.floor(math.log10(min(shown))), high - 12)
 
     def y(value: float) -> float:
         power = math.log10(max(value, 10.0**low)) if value < math.inf else high
@@ -50,14 +50,14 @@ def _plot(title: str, ops: Sequence[OpNumerics], values: list[float], limit: flo
 
     def marks() -> Iterator[Html]:
         yield tag("text", title, x=_MARGIN, y=12, font_weight="bold")
-        for power in range(low, high + 1):
+        for power in range(low, high + 1, 1 + (high - low) // 8):
             yield tag("path", d=f"M{_MARGIN} {y(10.0**power)}H{_WIDTH}", stroke="#8884")
             yield tag("text", f"1e{power}", x=_MARGIN - 6, y=y(10.0**power) + 4, text_anchor="end")
         if limit:
             yield tag(
                 "path", d=f"M{_MARGIN} {y(limit)}H{_WIDTH}", stroke="#ef4444", stroke_dasharray=4
             )
-            yield tag("text", "float16's limit", x=_MARGIN + 4, y=y(limit) + 12, fill="#ef4444")
+            yield tag("text", "float16's limit", x=_MARGIN + 4, y=y(limit) - 4, fill="#ef4444")
         for at, (op, value) in enumerate(zip(ops, values)):
             colour = "#ef4444" if op.overflows else "#f59e0b" if "16" in op.dtype else "#3b82f6"
             x = round(_MARGIN + (at + 0.5) / len(ops) * (_WIDTH - _MARGIN), 1)

@@ -56,7 +56,7 @@ def _to_operands(node: Node, gradient: Node, varying: set[Node]) -> Iterator[tup
             yield source, ops.broadcast(gradient, source.shape)
         case "window":
             axis = attrs["axis"]
-            yield source, _overlapped(gradient, axis, attrs["stride"], source.shape[axis])  # type: ignore[arg-type]
+            yield source, _overlapped(gradient, axis, attrs["stride"], source.shape[axis])
         case "pool":
             yield source, _through_pool(node, gradient)
         case "gather":

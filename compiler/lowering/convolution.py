@@ -41,7 +41,7 @@ def _transposed(x: Node, weight: Node, sizes: Shape, groups: int, **window: Shap
     weight = ops.permute(weight, [*range(3, weight.rank, 2), 1, 0, *range(4, weight.rank, 2), 2])
     weight = ops.reshape(weight, (*kernel, channels, groups * product(strides) * outputs))
     # Only the part that is left after cropping the padding is computed.
-    skipped, cropped = zip(*map(divmod, window["padding"], strides))
+    skipped, cropped = zip(*((p // step, p % step) for p, step in zip(window["padding"], strides)))
     coarse = [ceildiv(size + crop, step) for size, crop, step in zip(sizes, cropped, strides)]
     ones, padding = (1,) * spatial, tuple(taps - 1 - skip for taps, skip in zip(kernel, skipped))
     phases = ops.conv(x, weight, coarse, groups, stride=ones, dilation=ones, padding=padding)

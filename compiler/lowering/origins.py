@@ -11,6 +11,8 @@ from tvmcast.runtime.autocast_lists import CPU_RULES
 from tvmcast.runtime.origin import Origin, is_users_file
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+# By a spelling that a function and its module class share.
+_LISTED = {name.replace("_", ""): name for name in CPU_RULES if not name.startswith("_")}
 # The names that users and autocast know these ops by.
 _ALIASES = {
     "_log_softmax": "log_softmax",
@@ -49,9 +51,9 @@ def _as_called(node: torch.fx.Node) -> str | None:
     """torch.compile hands over `linear` as `t` and `addmm`. They, and their backward ops, take the
     rule of the op that the model called."""
     calls = node.meta.get("source_fn_stack") or node.meta.get("fwd_source_fn_stack")
-    called = calls[-1][1] if calls and "source" in node.meta else ""
+    called = calls[-1][1] if calls else ""
     name = called if isinstance(called, str) else getattr(called, "__name__", "")
-    return name if name in CPU_RULES else None
+    return _LISTED.get(name.replace("_", "").lower())
 
 
 def _module_path(traced: str) -> str:

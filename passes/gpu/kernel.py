@@ -19,7 +19,7 @@ from tvmcast.runtime.dtypes import ITEMSIZE
 from tvmcast.runtime.symbolic import Binary, Shape, Size, at_least, ceildiv, product, unflatten
 
 _LIBRARY_NAMES = {"fmuladd": "fma", "roundeven": "rint"}
-_WRAPPING = {Value.__add__: "add", Value.__sub__: "sub", Value.__mul__: "mul"}
+_WRAPPING: dict[object, str] = {Value.__add__: "add", Value.__sub__: "sub", Value.__mul__: "mul"}
 _MOST_BLOCKS = 2**31 - 1
 
 

@@ -13,7 +13,7 @@ from tvmcast.runtime.device.schemas import Op, is_ours
 from tvmcast.runtime.origin import Origin
 from tvmcast.runtime.policy import Policy
 
-_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 # With the elementwise ops and the reductions, these are what a pattern can reach.
 _LAYERS = """adaptive_avg_pool2d avg_pool1d avg_pool2d batch_norm cat dropout embedding
     instance_norm max_pool1d max_pool2d stack"""

@@ -13,7 +13,7 @@ class BackendDevice(NamedTuple):
     """The real hardware behind the virtual device."""
 
     target: str
-    index: int = 0
+    ordinal: int = 0
 
 
 class BackendData(Protocol):

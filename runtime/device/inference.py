@@ -67,7 +67,7 @@ def _fake_results(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def infer(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe | str:
-    """A recipe, or the reason why there is none. PyTorch then runs the op, or says what is wrong."""
+    """A recipe, or the reason why there is none. PyTorch then runs the op, or raises."""
     operands: list[Node] = []
 
     def template(value: Any) -> Any:

@@ -1,14 +1,13 @@
 """Decides which kernel each op runs on the device, and registers them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.eval_frame import skip_code
 
 from tvmcast.runtime.device import autocast, composite_ops, memory_ops, recording, trace
-from tvmcast.runtime.device.nodes import map_leaves
 from tvmcast.runtime.device.schemas import Op, schema_of
 from tvmcast.runtime.policy import Policy
 
@@ -16,10 +15,11 @@ aten = torch.ops.aten
 Key = torch._C.DispatchKey
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "_")}
 
-# Each has a kernel that is better than the sum of its parts.
+# Each is quicker to record, or to run, than its parts.
 _KEPT_WHOLE = (
     *(aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default),
     *(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input),
+    *(aten.layer_norm.default, aten.rms_norm.default, aten.group_norm.default),
 )
 # PyTorch's portable kernels for these only handle metadata, or call ops that we record.
 _PORTABLE = """_foreach_ _unsafe_view unsafe_split resize_as _resize_output as_strided_scatter sym_
@@ -44,19 +44,27 @@ def _needs_our_kernel(name: str) -> bool:
     return not is_view and not {"self", "device"} <= names
 
 
+def _is_tracked(values: Sequence[Any], has_grad: bool) -> bool:
+    """Whether any is a tensor subclass, or needs a gradient."""
+    for value in values:
+        kind = type(value)
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            if has_grad and value.requires_grad:
+                return True
+        elif _is_tracked(value, has_grad) if kind is list else issubclass(kind, torch.Tensor):
+            return True
+    return False
+
+
 def _kept_whole(op: Op) -> Callable[..., Any]:
     """Records a composite op as it is, unless autograd or a mode needs to see its parts."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = []
-        map_leaves(args, leaves.append)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         is_watched = (
             torch._C._len_torch_dispatch_stack()
             or torch.autograd.forward_ad._current_level >= 0
             or torch._C._are_functorch_transforms_active()
-            or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
-            or any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+            or _is_tracked(args, torch.is_grad_enabled())
         )
         result = "" if is_watched else recording.try_recording(schema_of(op), args, kwargs)
         if isinstance(result, str):

@@ -88,7 +88,7 @@ class LoweringContext:
     def computation(
         self, mode: FakeTensorMode, new_extent: Callable[[int], Any] = lambda extent: extent
     ) -> Computation:
-        graph, values = torch.fx.Graph(), []
+        graph, values = torch.fx.Graph(), list[torch.fx.Node]()
         leaves: dict[str, list[torch.fx.Node]] = {"input": [], "weight": []}
         for at, (node, signature) in enumerate(zip(self.nodes, self.signatures)):
             args, kwargs, shapes = signature.resized(new_extent)

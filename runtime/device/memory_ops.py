@@ -1,6 +1,5 @@
 """The ops that make, view, resize, copy and read storages."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -146,7 +145,7 @@ def _equal(left: torch.Tensor, right: torch.Tensor) -> bool:
 
 def _zeros(sizes: list[int], **options: Any) -> torch.Tensor:
     tensor = _empty(sizes, **options)
-    if storage.is_computable(tensor) and math.prod(sizes):
+    if storage.is_computable(tensor) and tensor.numel():
         with trace.lock:
             recording.write(tensor, storage.undefined(Shape(tensor.dtype, tuple(sizes))))
         return tensor

@@ -27,7 +27,7 @@ def _make_guard_native(identity: int) -> None:
     registry = (ctypes.c_void_p * (_PRIVATE_USE_1 + 1)).in_dll(
         ctypes.CDLL("libc10.so"), "_ZN3c104impl26device_guard_impl_registryE"
     )
-    methods = ctypes.c_void_p.from_address(registry[_PRIVATE_USE_1])
+    methods = ctypes.c_void_p.from_address(registry[_PRIVATE_USE_1] or 0)
     head = _TABLE_HEAD * ctypes.sizeof(ctypes.c_void_p)
     kind = ctypes.c_void_p * (_TABLE_HEAD + _TABLE_LENGTH)
     table = kind(*kind.from_address((methods.value or 0) - head))
@@ -46,7 +46,7 @@ def _run_backward_on_the_calling_thread() -> None:
         with torch.autograd.set_multithreading_enabled(False):
             return run(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_here  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_here
 
 
 def _allocate_storages_through_tensors() -> None:
@@ -59,7 +59,7 @@ def _allocate_storages_through_tensors() -> None:
             return base.__new__(cls, *args, **placed)
         (content,) = (*args, *kwargs.values()) or (0,)
         make = torch.empty if isinstance(content, int) else torch.tensor
-        return make(content, dtype=torch.uint8, device=device).untyped_storage()  # type: ignore[operator]
+        return make(content, dtype=torch.uint8, device=device).untyped_storage()
 
     def on_device(name: str, replacement: Any) -> None:
         stock = getattr(kind, name)
@@ -78,7 +78,7 @@ def _allocate_storages_through_tensors() -> None:
     def refuse(self: Any, *_: Any) -> None:
         raise DeviceError("a storage on the tvm device has no host memory; call .cpu() first")
 
-    kind.__new__ = staticmethod(create)  # type: ignore[assignment]
+    kind.__new__ = staticmethod(create)  # type: ignore[method-assign]
     on_device("new", lambda self: kind(device=self.device))
     on_device("resize_", resize)
     on_device("_write_file", lambda self, *args: self.cpu()._write_file(*args))
@@ -95,7 +95,7 @@ def _print_from_the_host() -> None:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         return stock(tensor.detach().cpu() if is_plain and is_ours(tensor) else tensor, indent)
 
-    torch._tensor_str._tensor_str = format_values  # type: ignore[assignment]
+    torch._tensor_str._tensor_str = format_values
 
 
 def _pin_by_copying() -> None:
@@ -123,4 +123,4 @@ def apply(identity: int) -> None:
     _pin_by_copying()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    torch.accelerator.synchronize = module.synchronize  # type: ignore[assignment]
+    torch.accelerator.synchronize = module.synchronize

@@ -1,6 +1,6 @@
 """The kernel that nearly every op runs on the device: it adds a node, and computes nothing."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from tvmcast.runtime.device.views import Layout, layout_of
 from tvmcast.runtime.errors import DeviceError
 
 _MOST_RECIPES = 1 << 15
-_recipes: dict[Hashable, Recipe | str] = {}
+_recipes: dict[object, Recipe | str] = {}
 Operands = list[tuple[torch.Tensor, Layout] | Node]
 
 
-def _describe(schema: Schema, key: str | int, value: Any, operands: Operands) -> Hashable:
+def _describe(schema: Schema, key: str | int, value: Any, operands: Operands) -> object:
     """What about an argument decides the op's recipe."""
     if isinstance(value, torch.Tensor):
         if not is_ours(value):
@@ -38,8 +38,9 @@ def _describe(schema: Schema, key: str | int, value: Any, operands: Operands) ->
 def _recipe(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], operands: Operands
 ) -> Recipe | str:
-    described: list[Hashable] = [schema, torch.get_default_dtype(), *kwargs]
-    for key, value in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
+    described: list[object] = [schema, torch.get_default_dtype(), *kwargs]
+    arguments: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
+    for key, value in arguments:
         if schema.lifts_numbers and type(value) is not torch.Tensor and is_liftable(value):
             operands.append(number(value))
             described.append(type(value))
@@ -97,7 +98,9 @@ def try_recording(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
         if schema.is_random:
             operands.append(number(random.next_seed()))
         node = Node(recipe.signature, list(map(_node_of, operands)), scope.here())
-        values = [node] if recipe.parts is None else [p and Node(p, [node]) for p in recipe.parts]
+        values: list[Node | None] = [node]
+        if recipe.parts is not None:
+            values = [Node(part, [node]) if part else None for part in recipe.parts]
         if schema.is_in_place:
             results = [args[0]]
             write(args[0], node, may_repeat=schema.overwrites)

@@ -56,7 +56,7 @@ class Schema:
         self.overwrites = self.name in _OVERWRITING.split()
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.lifts_numbers = self.name.removesuffix("_") in _TAKE_NUMBERS.split()
-        self.takes_wrapped_numbers = torch._C._should_allow_numbers_as_tensors(self.name)  # type: ignore[attr-defined]
+        self.takes_wrapped_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
         self.tensor_parameters = keys({p.name for p in parameters if str(p.type) == "Tensor"})
         index_lists = {p.name for p in parameters if str(p.type) == "List[Optional[Tensor]]"}
         self.host_parameters = keys(index_lists | _HOST_PARAMETERS)

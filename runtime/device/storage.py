@@ -34,7 +34,7 @@ class Leaf(NamedTuple):
 
     @property
     def is_weight(self) -> bool:
-        owner = self.owner and self.owner()
+        owner = self.owner() if self.owner else None
         return owner is not None and owner.is_weight and owner.content is self.region.data
 
 
@@ -178,9 +178,10 @@ def note_use(tensor: torch.Tensor) -> None:
 
 
 def read(tensor: torch.Tensor, layout: Layout | None = None) -> Node:
-    if type(tensor) is not torch.Tensor:
+    storage = storage_of(tensor)
+    if not storage.is_weight and type(tensor) is not torch.Tensor:
         note_use(tensor)
-    node = storage_of(tensor).read(layout or layout_of(tensor))
+    node = storage.read(layout or layout_of(tensor))
     return derived(aten.neg.default, node.shape, [node]) if tensor.is_neg() else node
 
 

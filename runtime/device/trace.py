@@ -15,7 +15,7 @@ from tvmcast.runtime.device import backend, graph_cache
 from tvmcast.runtime.device.lowering_context import LoweringContext
 from tvmcast.runtime.device.nodes import Node, in_order, next_serial
 from tvmcast.runtime.device.storage import Content, Leaf, Pending, Storage
-from tvmcast.runtime.errors import DeviceError, KernelError, TvmcastError
+from tvmcast.runtime.errors import AllocationError, KernelError, TvmcastError
 
 MOST_OPS = 4096
 MOST_UPLOADED_BYTES = 512 << 20
@@ -160,22 +160,12 @@ class Trace:
             except _Failure as failure:
                 errors.append(failure.error)
                 _undo(self._pending(), failure, self._step_began)
-            except Warning:
-                raise
-            except Exception as error:
+            except AllocationError as error:
                 # No one op is to blame, so each tensor is tried alone.
                 if len(storages) == 1:
-                    errors.append(_as_own(error))
-                    storages[0].settle(errors[-1])
+                    errors.append(error)
+                    storages[0].settle(error)
                 count = 1
-
-
-def _as_own(error: Exception) -> TvmcastError:
-    if isinstance(error, TvmcastError):
-        return error
-    own = DeviceError(f"running the pending graph failed: {type(error).__name__}: {error}")
-    own.__cause__ = error
-    return own
 
 
 _traces: weakref.WeakSet[Trace] = weakref.WeakSet()

@@ -100,8 +100,9 @@ class _Cut(NamedTuple):
 def _as_slices(
     total: int, sizes: Sizes, strides: Sizes, offset: int
 ) -> tuple[list[int], list[_Cut]] | None:
-    """A shape for `total` elements, and the slices of it that a view is. Overlapping ones are not."""
-    grid, cuts, above = [], [], total
+    """A shape for `total` elements, and the slices of it that a view is, if it is any."""
+    grid: list[int] = []
+    cuts, above = [], total
     steps = [(sizes[axis], strides[axis]) for axis in _stepping_axes(sizes, strides)]
     for size, stride in [*steps, (1, 1)]:
         unit = math.gcd(above, stride)

@@ -46,7 +46,7 @@ def _missing_runtime(kind: str) -> str | None:
         return None
     library = native.runtime_library().with_name(f"libtvm_runtime_{kind}.so")
     if not library.exists():
-        return f"this TVM has no {kind} runtime; build TVM with USE_{kind.upper()}=ON for {library.name}"
+        return f"this TVM has no {kind} runtime; build it with USE_{kind.upper()}=ON"
     try:
         if kind == "cuda":
             ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)

@@ -124,6 +124,8 @@ int cuModuleLoadData(void **module, const char *image) {
   std::ofstream(source) << with_launchers(image + header.header_bytes + header.content_bytes);
   std::string command = "g++ -std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -ffp-contract=off "
                         "-I\"$EMULATOR_HEADERS\" -include device.h " + source + " -o " + library;
+  // The kernels use our symbols, however this library was loaded.
+  dlopen("libcudart.so.13", RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
   *module = system(command.c_str()) ? nullptr : dlopen(library.c_str(), RTLD_NOW);
   unlink(source.c_str()), unlink(library.c_str()), rmdir(folder);
   return *module ? kOk : kInvalid;
