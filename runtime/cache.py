@@ -83,7 +83,7 @@ def store(key: str, manifest: Mapping[str, Any], sections: Mapping[str, containe
     with contextlib.suppress(OSError, ArtifactError):
         # What is found here gets run, so nobody else may write to it.
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        container.write(path, {"key": key, **manifest}, sections)
+        container.write(path, {"key": key, **manifest}, sections, survives_power_loss=False)
         total, stores = _usage.get(path.parent, (limit, 0))
         total += path.stat().st_size
         is_due = total > limit or stores >= _STORES_BETWEEN_SCANS

@@ -51,7 +51,12 @@ def _check_limits(text: bytes) -> None:
         raise ArtifactError(f"its manifest is nested deeper than the limit of {DEEPEST_MANIFEST}")
 
 
-def write(path: Path, manifest: Mapping[str, Any], sections: Mapping[str, Pieces]) -> None:
+def write(
+    path: Path,
+    manifest: Mapping[str, Any],
+    sections: Mapping[str, Pieces],
+    survives_power_loss: bool = True,
+) -> None:
     """Either the whole new file is at `path` afterwards, or whatever was there before."""
     table: dict[str, dict[str, Any]] = {}
     end = 0
@@ -73,8 +78,9 @@ def write(path: Path, manifest: Mapping[str, Any], sections: Mapping[str, Pieces
             for name, pieces in sections.items():
                 file.write(bytes(start + table[name]["offset"] - file.tell()))
                 file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
+            if survives_power_loss:
+                file.flush()
+                os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
             partial.chmod(stat.S_IMODE(path.stat().st_mode))
         partial.replace(path)

@@ -30,6 +30,7 @@ ENTRIES = {op.full_name: op for op in op_db}
 RACY = ("max_unpool",)
 NO_LOWERING = {
     "the size of its result depends on the values": "masked_select nonzero",
+    "its rows are ragged, and no kernel for that is written": "_embedding_bag _pdist_forward",
     "it needs complex numbers": "_fft_c2r _fft_r2c",
     "it changes a tensor's storage, which the device does without a kernel": "resize_",
     "it reads metadata, which needs no kernel": "sym_is_contiguous sym_numel sym_size "

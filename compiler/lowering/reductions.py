@@ -92,6 +92,13 @@ def _vector_norm(call: Call, x: Node, order: float, dims: Dims, _: bool) -> Node
     return apply("pow", ops.reduce("add", apply("pow", magnitude, order), axes), 1 / order)
 
 
+@lowers("_cdist_forward")
+def _distances(call: Call, left: Node, right: Node, order: float, _: int | None) -> Node:
+    rows = ops.reshape(left, ops.replaced(left.shape, -1, 1, left.shape[-1]))
+    columns = ops.reshape(right, ops.replaced(right.shape, -2, 1, right.shape[-2]))
+    return _vector_norm(call, sub(rows, columns), order, [-1], False)
+
+
 def extreme_and_position(combine: str, x: Node, axis: int) -> tuple[Node, Node]:
     """The greatest or least value along `axis`, or NaN, and where it first appears."""
     extreme = ops.reduce(combine, x, [axis])
