@@ -89,6 +89,19 @@ def _callbacks(**functions: Callable[..., object]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _without_rocm_chatter() -> Iterator[None]:
+    """With no AMD GPU to ask, TVM's C++ warns once for every kernel. Other output is passed on."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if b"/backend/rocm/" not in line)
+
+
 def _generate(functions: Sequence[tirx.PrimFunc], target: tvm.target.Target) -> tvm_ffi.Module:
     named = {str(f.attrs["global_symbol"]): f.with_attr("target", target) for f in functions}
     return tvm.get_global_func(f"target.build.{target.kind.name}")(tvm.IRModule(named), target)
@@ -143,8 +156,11 @@ def _rocm_module(
         libraries = [str(path), *[_find("ocml.bc")] * needs_library]
         options = {"kind": "rocm", "mcpu": target.architecture, "mtriple": "amdgcn-amd-amdhsa-hcc"}
         options["thread_warp_size"] = target.gpu.wavefront  # type: ignore[assignment]
-        with _callbacks(
-            tvm_callback_rocm_bitcode_path=lambda: libraries, tvm_callback_rocm_link=keep
+        with (
+            _callbacks(
+                tvm_callback_rocm_bitcode_path=lambda: libraries, tvm_callback_rocm_link=keep
+            ),
+            _without_rocm_chatter(),
         ):
             return _generate(functions, tvm.target.Target(options)), objects[0]
 

@@ -54,7 +54,7 @@ def test_t5_is_rescued(download):
     policy = tvmcast.fit_policy(model, samples, max_error=5e-3, start=CUDA)
     assert "float16's limit" in policy.reasons[f"{origin.module}:linear"]
     error, share = outcome(model, policy, encoded(name, UNSEEN))
-    print(f"FITTED t5 {error:.1e} {share:.2f}")
+    print(f"error {error:.1e}, with {share:.0%} in 16 bits")
     assert error <= 5e-3 and share >= 0.85
 
 
@@ -65,7 +65,7 @@ def test_tighter_budgets_keep_less_in_16_bits(download):
     for budget in (1.5e-2, 6e-3, 3e-3):
         policy = tvmcast.fit_policy(model, samples, budget, start)
         error, share = outcome(model, policy, encoded(models.MINILM, UNSEEN))
-        print(f"FITTED minilm {budget} {len(policy.overrides)} {error:.1e} {share:.2f}")
+        print(f"budget {budget}: error {error:.1e}, with {share:.0%} in 16 bits")
         assert error <= budget
         shares.append(share)
     assert shares[0] > shares[1] > shares[2] > 0

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import emulator
@@ -33,16 +32,16 @@ def builds():
 
 
 @pytest.mark.parametrize(("name", "target", "precision"), builds())
-def test_matrix_units_are_used_and_nothing_spills(name, target, precision, toolchain, download):
+def test_matrix_units_are_used_and_nothing_spills(
+    name, target, precision, toolchain, download, capfd
+):
     kind, _, architecture = target.partition(":")
     toolchain(kind)
     model, args = SMALL[name]() if name in SMALL else vars(download(models.CASES[name])).values()
-    start = time.perf_counter()
     compiled = tvmcast.compile(model, args, target=target, precision=precision)
-    print(f"BUILT {name} {target} {precision} in {time.perf_counter() - start:.0f} s")
     assembly = compiled.source("asm")
-    multiplies = any(kernel.startswith("gemm") for kernel, _ in compiled.explain().kernels)
-    has_units = precision != "float32" and architecture != "gfx1100" and multiplies
+    assert "AMD codegen" not in capfd.readouterr().err
+    has_units = precision != "float32" and architecture != "gfx1100"
     assert bool(re.search(r"mma\.sync|v_mfma", assembly)) == has_units
     if kind == "cuda":
         options = "--cubin", "-Xptxas=--warn-on-spills,--warning-as-error"

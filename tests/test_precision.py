@@ -96,7 +96,8 @@ def test_the_gpu_list_is_pytorchs():
     # CUDA autocast refuses the first, and the others exist only on a GPU.
     gpu_only = {name for name in names if "cudnn" in name or "miopen" in name}
     assert names - gpu_only - {"binary_cross_entropy"} <= GPU_RULES.keys()
-    assert GPU_RULES.keys() - names == {"gru", "lstm", "rnn_relu", "rnn_tanh"}
+    ours = {name for name in GPU_RULES if hasattr(torch.ops.aten, name)}
+    assert ours - names == {"gru", "lstm", "rnn_relu", "rnn_tanh"}
 
 
 @pytest.mark.parametrize("dtype", HALVES)

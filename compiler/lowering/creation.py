@@ -81,6 +81,8 @@ def _random_bits(call: Call, shape: Shape) -> Node:
 
 def uniform(call: Call, shape: Shape, dtype: str = "float32") -> Node:
     """Numbers in [0, 1) that `dtype` holds exactly."""
+    if dtype not in FLOATS:
+        raise Unsupported(f"it draws fractions for a tensor of {dtype}")
     digits = _MANTISSA_BITS[dtype]
     whole = _logical_shift(_random_bits(call, shape), 64 - digits)
     whole = whole if dtype == "float64" else ops.cast(whole, "int32")

@@ -2,10 +2,13 @@
 
 from tvmcast.passes import contraction, ops
 from tvmcast.passes.graph import Graph, Node
-from tvmcast.runtime.symbolic import product
+from tvmcast.runtime.dtypes import HALVES
+from tvmcast.runtime.symbolic import estimate, product
 
 # A tile of 64 would be nearly all padding.
 _THINNEST = 4
+# Even one row then gives enough tiles to fill a GPU, and a matrix unit hides their padding.
+_WIDE = 8192
 
 
 def _gemm(a: Node, b: Node, interleaved: bool) -> Node:
@@ -16,7 +19,8 @@ def _gemm(a: Node, b: Node, interleaved: bool) -> Node:
 def _pack(node: Node) -> Node:
     if node.op == "matmul":
         a, b = contraction.batched(node)
-        is_thin = contraction.at_most(a.shape[1], 1) or contraction.at_most(b.shape[2], _THINNEST)
+        is_vector = a.shape[1] == 1 and (a.dtype not in HALVES or estimate(b.shape[2]) < _WIDE)
+        is_thin = is_vector or contraction.at_most(b.shape[2], _THINNEST)
         return contraction.as_reduction(a, b) if is_thin else _gemm(a, b, interleaved=False)
     node = contraction.with_padding_absorbed(node)
     if contraction.is_depthwise(node):
