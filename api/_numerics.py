@@ -28,8 +28,12 @@ def relative_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tens
 
 def magnitude(values: torch.Tensor) -> float:
     """The largest finite one, masks aside."""
-    real = values.detach()[values.isfinite() & (values.float() > MASK_THRESHOLD)]
-    return float(real.abs().max()) if real.numel() else 0.0
+    if not values.numel():
+        return 0.0
+    low, high = map(float, values.detach().aminmax())
+    if not (low > MASK_THRESHOLD and high < math.inf):
+        return magnitude(values.detach()[values.isfinite() & (values.float() > MASK_THRESHOLD)])
+    return max(-low, high)
 
 
 def copied(arguments: Any) -> Any:

@@ -35,17 +35,14 @@ class Sensitivity:
         if not _is_float(value):
             return value
         self.magnitudes[name] = max(self.magnitudes[name], magnitude(value) * self._rounds_all)
-        error = (value.to(self._low) - value).detach().nan_to_num(0, 0, 0) * (
-            value > MASK_THRESHOLD
-        )
+        error = (value.to(self._low) - value).detach().float()
+        error.nan_to_num_(0, 0, 0).masked_fill_(value.float() < MASK_THRESHOLD, 0)
         alias = value if value.requires_grad else value.detach().requires_grad_()
         alias = alias if is_result else alias.view_as(alias)
 
         def add(gradient: torch.Tensor | None) -> None:
             if gradient is not None:
-                self.variances[name] += float(
-                    (gradient * error).nan_to_num(0, 0, 0).double().square().sum()
-                )
+                self.variances[name] += float((gradient * error).nan_to_num_(0, 0, 0).norm()) ** 2
 
         alias.register_hook(add)
         return alias

@@ -121,7 +121,7 @@ def test_generation_gives_the_cpus_tokens_and_stops_compiling(device, download):
         return model.generate(ids.to(model.device), do_sample=False, **lengths, **options).cpu()
 
     expected = generate(64)
-    model.to(device)
+    model.to(device).train().eval()
     assert torch.equal(generate(12), expected[:, :18])
     needed = []
     for count in (8, 64):

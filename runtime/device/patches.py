@@ -1,7 +1,10 @@
 """Where PyTorch assumes that a device is written in C++. docs/device.md lists these for users."""
 
+import contextlib
 import ctypes
 import functools
+import importlib.util
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -105,6 +108,19 @@ def _pin_by_copying() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
 
 
+def _let_hugging_face_switch_modes() -> None:
+    """A pretrained model's `train()` and `eval()` ask the `kernels` package for faster layers, and
+    it raises on a device that it does not list. Past that check it finds none, which is right."""
+    package = importlib.util.find_spec("kernels")
+    folders = (package and package.submodule_search_locations) or ()
+    if not any(Path(folder, "_internals/layer/kernelize.py").exists() for folder in folders):
+        return
+    with contextlib.suppress(ImportError, AttributeError):
+        layers: Any = importlib.import_module("kernels._internals.layer.kernelize")
+        validate = layers._validate_device_type
+        layers._validate_device_type = lambda kind: None if kind == "tvm" else validate(kind)
+
+
 def _before_step(*_: Any) -> None:
     if not torch.compiler.is_compiling():
         trace.local.trace.note_step()
@@ -121,6 +137,7 @@ def apply(identity: int) -> None:
     _allocate_storages_through_tensors()
     _print_from_the_host()
     _pin_by_copying()
+    _let_hugging_face_switch_modes()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     torch.accelerator.synchronize = module.synchronize
