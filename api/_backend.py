@@ -60,12 +60,12 @@ class Pool(Generic[T]):
                 del self._free[nbytes]
 
 
-def _host_bytes(nbytes: int) -> torch.Tensor:
+def host_bytes(nbytes: int) -> torch.Tensor:
     with torch.inference_mode(False):
         return allocate([nbytes], torch.uint8)
 
 
-_pool = Pool(_host_bytes, _SMALLEST_POOLED)
+_pool = Pool(host_bytes, _SMALLEST_POOLED)
 
 
 class HostData:

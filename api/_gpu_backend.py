@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from tvmcast._backend import CpuBackend, Pool, lowered, packed_numbers, weight_sources
-from tvmcast._inputs import allocate
+from tvmcast._backend import CpuBackend, Pool, host_bytes, lowered, packed_numbers, weight_sources
 from tvmcast._program import Program
 from tvmcast._progress import ProgressBar
 from tvmcast.compiler.targets import GpuTarget
@@ -35,8 +34,7 @@ class GpuData:
 
     @functools.cached_property
     def host(self) -> torch.Tensor:
-        with torch.inference_mode(False):
-            host = allocate([self.nbytes], torch.uint8)
+        host = host_bytes(self.nbytes)
         if "block" in vars(self):
             self.block.download(0, host.data_ptr(), self.nbytes)
         return host

@@ -99,9 +99,10 @@ class CompiledModel:
     def _run(self, given: list[Any], run: Runner, writes: bool) -> list[torch.Tensor]:
         tensors = [as_tensor(x, name, self._is_gpu) for x, name in zip(given, self._names)]
         known = self._check(tensors)
+        memory = list(map(as_bytes, tensors)) if self._writes else []
         for operand, _ in self._writes:
             if operand < len(tensors):
-                require_separate(list(map(as_bytes, tensors)), self._names, operand)
+                require_separate(memory, self._names, operand)
         inputs = [*map(dense, tensors), *map(dense, self._state)]
         if self._takes_seed:
             inputs.append(torch.randint(2**62, (), device="cpu"))
