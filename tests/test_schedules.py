@@ -20,6 +20,9 @@ CASES = {
     "linear": (lambda: nn.Sequential(nn.Linear(67, 131), nn.GELU()), (3, 13, 67)),
     "deep linear": (lambda: nn.Linear(5003, 70), (301, 5003)),
     "matrix-vector": (lambda: nn.Linear(259, 1001), (1, 259)),
+    "streamed rows": (lambda: nn.Sequential(nn.Linear(1031, 75), nn.Tanh()), (3, 1031)),
+    "grouped panels": (lambda: nn.Sequential(nn.Linear(19, 187), nn.GELU()), (1021, 19)),
+    "side by side": (lambda: lambda x: (x.tanh(), x.softmax(1), x[:, :59].exp()), (5, 2107)),
     "one column": (lambda: nn.Linear(259, 1), (33, 259)),
     "batched matmul": (lambda: torch.matmul, (2, 1, 19, 33), (3, 33, 21)),
     "transposed matmul": (lambda: lambda a, b: a.t() @ b.t(), (45, 70), (37, 45)),
@@ -59,7 +62,18 @@ def test_matches_eager(case, target):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("case", ["deep linear", "matrix-vector", "conv2d", "depthwise", "gru"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "deep linear",
+        "grouped panels",
+        "streamed rows",
+        "matrix-vector",
+        "conv2d",
+        "depthwise",
+        "gru",
+    ],
+)
 def test_16_bit_weights_are_widened_exactly(case, dtype):
     model, x = build(case)
     check(model.to(dtype).float(), x, precision=dtype)

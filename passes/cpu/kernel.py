@@ -1,9 +1,13 @@
 """A CPU kernel under construction."""
 
 from tvmcast.passes.cpu.machine import Machine
-from tvmcast.passes.graph import Graph
+from tvmcast.passes.graph import Graph, Node, topological
+from tvmcast.passes.tir import elementwise
 from tvmcast.passes.tir.code import Value
 from tvmcast.passes.tir.evaluator import Evaluator
+
+CHAINS = 4
+"""How many independent chains of arithmetic it takes to keep a core busy."""
 
 
 class Kernel(Evaluator):
@@ -22,3 +26,16 @@ class Kernel(Evaluator):
         """Identical kernels are shared, so the word before the table says which call failed."""
         self._table.store(-1, self._call)
         self.require(condition, error, message)
+
+    def _outside(self, anchor: Node | None) -> list[Node]:
+        return topological([self.root], stop=[anchor])
+
+    def beside(self, anchor: Node) -> list[Node]:
+        """The result, and the tensors as large as it that the epilogue reads."""
+        inputs = (node for node in self._outside(anchor) if node.op == "input")
+        return [self.root, *(node for node in inputs if node.numel == anchor.numel)]
+
+    def chains(self, anchor: Node | None = None) -> int:
+        """How many vectors should go through the ops around `anchor` side by side."""
+        is_long = any(node.op in elementwise.POLYNOMIALS for node in self._outside(anchor))
+        return CHAINS if is_long else 1

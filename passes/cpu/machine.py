@@ -26,7 +26,7 @@ class Machine:
 
     def tile_vectors(self, columns: Size, lanes: int) -> int:
         """The tile width that does the least work on padding and on loads."""
-        widest = self.registers // 8
+        widest = max(3, self.registers // 8)
         if not isinstance(columns, int):
             return 2
 

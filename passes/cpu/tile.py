@@ -25,10 +25,18 @@ class Tile:
             for cell, vector in zip(cells, vectors):
                 cell.set(self._kernel.fma(scalar, vector, cell.get()))
 
-    def spill(self, memory: Buffer, start: Value) -> None:
-        """Writes the tile densely, row by row."""
-        for number, cell in enumerate(cell for cells in self.cells for cell in cells):
-            memory.store(start + number * self._kernel.lanes, cell.get())
+    def add(self, other: "Tile") -> None:
+        for ours, theirs in zip(self.cells, other.cells):
+            for cell, term in zip(ours, theirs):
+                cell.set(cell.get() + term.get())
+
+    def spill(self, memory: Buffer, start: Value, pitch: int | None = None) -> None:
+        """Writes the tile row by row: densely, or with rows that are `pitch` apart."""
+        lanes = self._kernel.lanes
+        for row, cells in enumerate(self.cells):
+            for vector, cell in enumerate(cells):
+                offset = row * (pitch or len(cells) * lanes) + vector * lanes
+                memory.store(start + offset, cell.get())
 
     def restore(self, memory: Buffer, start: Value) -> None:
         lanes = self._kernel.lanes

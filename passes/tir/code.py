@@ -322,6 +322,20 @@ class Code:
         body = self.scopes.pop().body()
         self.emit(wrap(body))
 
+    def side_by_side(self, count: int) -> Iterator[int]:
+        """Interleaves the statements of `count` bodies, none of which reads what another writes.
+
+        A core overlaps too little of one long chain of arithmetic with the next, and LLVM leaves
+        them in the order given.
+        """
+        bodies = []
+        for number in range(count):
+            self.scopes.append(Scope())
+            yield number
+            bodies.append(self.scopes.pop().statements)
+        for statements in itertools.zip_longest(*bodies):
+            self.scopes[-1].statements += [each for each in statements if each is not None]
+
     @contextlib.contextmanager
     def hoisted(self, depth: int) -> Iterator[None]:
         """Emits into an enclosing scope, ahead of the statement that is being built there."""

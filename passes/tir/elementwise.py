@@ -17,9 +17,10 @@ _INTRINSICS = {
     **{name: name for name in ("ceil", "copysign", "floor", "sqrt", "trunc")},
     "round": "roundeven",
 }
-_FLOAT32: dict[str, Callable[[Value], Value]] = {
+POLYNOMIALS: dict[str, Callable[[Value], Value]] = {
     name: getattr(vector_math, name) for name in ("erf", "exp", "gelu", "log", "sigmoid", "tanh")
 }
+"""The float32 functions that are computed in line."""
 
 
 def from_storage(raw: Value, dtype: str) -> Value:
@@ -132,7 +133,10 @@ def _power(base: Value, exponent: Value) -> Value:
     return vanishes.select(0, total.load(0, base.lanes))
 
 
-def _extremum(left: Value, right: Value, wins: Value) -> Value:
+def _extremum(left: Value, right: Value, is_maximum: bool) -> Value:
+    if isinstance(right.expr, tirx.FloatImm) and not math.isnan(right.expr.value):
+        return left.at_least(right) if is_maximum else left.at_most(right)
+    wins = left > right if is_maximum else left < right
     return (wins | ~left.equals(left) if left.is_float else wins).select(left, right)
 
 
@@ -145,8 +149,8 @@ _OPS: dict[str, Callable[..., Value]] = {
     "pow": _power,
     "neg": _negate,
     "abs": lambda x: x.code.intrinsic("fabs", x) if x.is_float else (x < 0).select(_negate(x), x),
-    "maximum": lambda a, b: _extremum(a, b, a > b),
-    "minimum": lambda a, b: _extremum(a, b, a < b),
+    "maximum": lambda a, b: _extremum(a, b, is_maximum=True),
+    "minimum": lambda a, b: _extremum(a, b, is_maximum=False),
     "eq": Value.equals,
     "lt": Value.__lt__,
     "le": Value.__le__,
@@ -171,8 +175,8 @@ def apply(op: str, *operands: Value) -> Value:
         if op in ("eq", "lt", "le", "xor"):
             result = _OPS[op](*(operand.convert("uint8") for operand in operands))
             return cast(result, "bool")
-    if first.dtype == "float32" and op in _FLOAT32:
-        return _FLOAT32[op](first)
+    if first.dtype == "float32" and op in POLYNOMIALS:
+        return POLYNOMIALS[op](first)
     if op in _OPS:
         return _OPS[op](*operands)
     if op in _INTRINSICS:

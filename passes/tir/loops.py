@@ -45,6 +45,8 @@ class Loops(Code):
         self.mask: Value | None = None
         """The lanes that hold real elements, if not all do."""
         self.is_parallel = False
+        self.chain = 0
+        """Which of the bodies that run side by side is being written."""
         self._indices: dict[Symbol, _Index] = {}
 
     def define(self, symbol: Symbol, value: Value, is_vector: bool = False) -> Size:
@@ -184,26 +186,47 @@ class Loops(Code):
         with self.masked(mask):
             yield self.index(start, extent, is_vector=True)
 
-    def vectors(self, extent: Size, start: Size = 0, span: Size | None = None) -> Iterator[Size]:
+    def vectors(
+        self, extent: Size, start: Size = 0, span: int | None = None, chains: int = 1
+    ) -> Iterator[Size]:
         """Covers [start, start + span), as far as it lies below `extent`, with vectors.
 
-        Yields once for the body of the loop over whole vectors, and once for a masked remainder.
-        `start` and `span` are multiples of the vector length.
+        Yields for each body of the loops over whole vectors, and once for a masked remainder. Up to
+        `chains` bodies run side by side. `start` and `span` are multiples of the vector length.
         """
         if extent == 1:
             yield 0
             return
-        shift = self.lanes.bit_length() - 1
+        lanes, shift = self.lanes, self.lanes.bit_length() - 1
         first, stop = self.size(start), self.size(extent)
         if span is not None:
-            stop = stop.at_most(first + self.size(span))
-        if not (isinstance(extent, int) and extent < self.lanes):
+            stop = stop.at_most(first + span)
+        count, usual = (
+            stop - first >> shift,
+            min(estimate(extent), span or estimate(extent)) // lanes,
+        )
+
+        def is_covered_by(group: int) -> bool:
+            lengths = (extent // lanes, start // lanes, (span or 0) // lanes)
+            return all(divides(group, length) for length in lengths)
+
+        chains = min(chains, max(usual, 1))
+        # An exact fit needs no second loop.
+        chains = next(filter(is_covered_by, range(chains, chains // 2, -1)), chains)
+        if not (isinstance(extent, int) and extent < lanes):
+            with self.loop(0, count / chains, usual // chains) as step:
+                for chain in self.side_by_side(chains):
+                    self.chain, at = chain, first + (step * chains + chain) * lanes
+                    with self.vector_at(at, extent, whole=True) as index:
+                        yield index
+        self.chain = 0
+        if not is_covered_by(chains):
             with (
-                self.loop(0, stop - first >> shift, estimate(span or extent) >> shift) as step,
-                self.vector_at(first + (step << shift), extent, whole=True) as index,
+                self.loop(count / chains * chains, count, 1) as step,
+                self.vector_at(first + step * lanes, extent, whole=True) as index,
             ):
                 yield index
-        if not divides(self.lanes, extent):
+        if not divides(lanes, extent):
             last = stop >> shift << shift
             with self.when((last < stop) & (last >= first)), self.vector_at(last, extent) as index:
                 yield index

@@ -71,6 +71,16 @@ def exp_of_nonpositive(x: Value) -> Value:
     return vanishes.select(0.0, mantissa * _power_of_two(rounded))
 
 
+def softmax_weight(x: Value) -> Value:
+    """e^x for x <= 0, in the fewest steps. Its relative error grows as the weight shrinks."""
+    fma = x.code.fma
+    # At this floor the exponent's bits are all zero, and so is the weight.
+    x, rounder = x.at_least(-88.0), _ROUNDER + 127
+    shifted = fma(x, 1 / math.log(2), rounder)
+    r = fma(x, 1 / math.log(2), rounder - shifted)
+    return fma(_polynomial(r, _EXP2), r, 1.0) * (shifted.view("int32") << 23).view("float32")
+
+
 def sigmoid(x: Value) -> Value:
     small = exp_of_nonpositive(0.0 - x.code.intrinsic("fabs", x))
     return (x < 0.0).select(small, 1.0) / (small + 1.0)

@@ -4,9 +4,10 @@ Each query has a vector lane. Keys and values are then only ever broadcast, so t
 and the softmax over keys is elementwise. Keys come in blocks, with a running maximum and sum.
 """
 
+import functools
 import math
 
-from tvmcast.passes.cpu.kernel import Kernel
+from tvmcast.passes.cpu.kernel import CHAINS, Kernel
 from tvmcast.passes.cpu.machine import even_rows
 from tvmcast.passes.cpu.tile import Tile
 from tvmcast.passes.graph import Node
@@ -30,10 +31,7 @@ class _Task:
         self.zero = kernel.constant(0, anchor.dtype)
 
         rows = kernel.machine.tile_rows(vectors)
-        self.key_rows, self.value_rows = (
-            even_rows(self.keys, rows),
-            even_rows(anchor.shape[3], rows),
-        )
+        self.key_rows = even_rows(self.keys, rows)
         fitting = kernel.machine.level1_bytes // 2 // (self.width * ITEMSIZE[anchor.dtype])
         self.key_block = fitting // self.key_rows * self.key_rows
         padding = max(rows, kernel.lanes)
@@ -49,7 +47,7 @@ class _Task:
 
     def _exp(self, x: Value) -> Value:
         is_single = x.dtype == "float32"
-        return vector_math.exp_of_nonpositive(x) if is_single else elementwise.apply("exp", x)
+        return vector_math.softmax_weight(x) if is_single else elementwise.apply("exp", x)
 
     def load_queries(self) -> None:
         """Scales the queries and lays them out feature by feature."""
@@ -66,12 +64,7 @@ class _Task:
                     rows.append((kernel.value(self.query, index) * scale).spread(lanes))
             for lane, column in enumerate(kernel.transpose(rows)):
                 self.queries_t.store((start + lane) * self.width + vector * lanes, column)
-        with kernel.loop(
-            0,
-            estimate(ceildiv(self.anchor.shape[3], self.value_rows))
-            * self.value_rows
-            * self.vectors,
-        ) as step:
+        with kernel.loop(0, estimate(self.anchor.shape[3]) * self.vectors) as step:
             self.mixed.store(step * lanes, self.zero.spread(lanes))
 
     def _row(self, memory: Buffer, row: Value) -> list[Value]:
@@ -93,60 +86,79 @@ class _Task:
                     ),
                     self._row(self.queries_t, kernel.size(d)),
                 )
+            self._mask(tile, keys)
+            for largest, cells in zip(self.largest, zip(*tile.cells)):
+                scores = (cell.get() for cell in cells)
+                largest.set(largest.get().at_least(functools.reduce(Value.at_least, scores)))
             tile.spill(self.scores, group * (rows * self.width))
 
-    def _masked(self, score: Value, vector: int, key: Value) -> Value:
+    def _mask(self, tile: Tile, keys: list[Size]) -> None:
         kernel = self.kernel
-        start = self.first_query + vector * kernel.lanes
-        if self.masks:
+        starts = [self.first_query + vector * kernel.lanes for vector in range(self.vectors)]
+        columns = list(zip(starts, zip(*tile.cells)))
+        for start, cells in columns if self.masks else ():
             # A vector wholly past the last query reads the first one, and is never written.
             safe = (start < kernel.size(self.queries)).select(start, 0)
             with kernel.vector_at(safe, self.queries) as query:
-                index = (self.batch, self.head, kernel.index(key, self.keys), query)
-                score = score + kernel.value(self.masks[0], index)
+                for key, cell in zip(keys, cells):
+                    bias = kernel.value(self.masks[0], (self.batch, self.head, key, query))
+                    cell.set(cell.get() + bias)
         if self.anchor.attrs["causal"]:
-            ahead = (key - start).at_least(0).at_most(kernel.lanes).convert("int32")
-            lane = kernel.ramp(kernel.constant(0, "int32"), kernel.lanes)
-            score = (lane < ahead).select(-math.inf, score)
-        return score
+            with kernel.when(kernel.size(keys[-1]) > self.first_query):
+                lane = kernel.ramp(kernel.constant(0, "int32"), kernel.lanes)
+                for start, cells in columns:
+                    for key, cell in zip(keys, cells):
+                        # The tile touches the diagonal, so this is small.
+                        ahead = (kernel.size(key) - start).convert("int32")
+                        cell.set((lane < ahead).select(-math.inf, cell.get()))
 
-    def exponentiate(self, first: Value, count: Value) -> list[Value]:
+    def exponentiate(self, count: Value, before: list[Value]) -> list[Value]:
         """Turns the block's scores into weights, and returns the rescaling of what came before."""
         kernel, lanes = self.kernel, self.kernel.lanes
-        before = [largest.get() for largest in self.largest]
-        with kernel.loop(0, count, self.key_block) as step:
-            for vector, score in enumerate(self._row(self.scores, step)):
-                if self.masks or self.anchor.attrs["causal"]:
-                    score = self._masked(score, vector, first + step)
-                    self.scores.store(step * self.width + vector * lanes, score)
-                self.largest[vector].set(self.largest[vector].get().at_least(score))
         now = [largest.get() for largest in self.largest]
         shifts = [largest.equals(-math.inf).select(0.0, largest) for largest in now]
         decays = [self._exp(old - shift) for old, shift in zip(before, shifts)]
-        for total, decay in zip(self.total, decays):
-            total.set(total.get() * decay)
-        with kernel.loop(0, count, self.key_block) as step:
-            for vector, score in enumerate(self._row(self.scores, step)):
-                weight = self._exp(score - shifts[vector])
-                self.scores.store(step * self.width + vector * lanes, weight)
-                self.total[vector].set(self.total[vector].get() + weight)
+        keys, unseen = max(1, CHAINS // self.vectors), kernel.constant(-math.inf, self.anchor.dtype)
+        for vector in range((keys - 1) * self.vectors):
+            self.scores.store(count * self.width + vector * lanes, unseen.spread(lanes))
+        sums = [self._running(0.0) for _ in range(keys * self.vectors)]
+        with kernel.loop(0, (count + (keys - 1)) / keys, self.key_block) as step:
+            for chain in kernel.side_by_side(len(sums)):
+                at = step * (keys * self.width) + chain * lanes
+                weight = self._exp(self.scores.load(at, lanes) - shifts[chain % self.vectors])
+                self.scores.store(at, weight)
+                sums[chain].set(sums[chain].get() + weight)
+        for vector, (total, decay) in enumerate(zip(self.total, decays)):
+            parts = (part.get() for part in sums[vector :: self.vectors])
+            total.set(functools.reduce(Value.__add__, parts, total.get() * decay))
         return decays
 
     def mix(self, first: Value, count: Value, decays: list[Value]) -> None:
-        kernel, rows, features = self.kernel, self.value_rows, self.anchor.shape[3]
-        with kernel.each(ceildiv(features, rows)) as group:
-            start = kernel.size(group * rows)
-            last = kernel.size(features - 1)
-            columns = [kernel.index((start + row).at_most(last), features) for row in range(rows)]
-            so_far = [self._row(self.mixed, start + row) for row in range(rows)]
-            tile = Tile(kernel, rows, self.vectors, lambda row, v: so_far[row][v] * decays[v])
-            with kernel.loop(0, count, self.key_block) as step:
-                at = (self.batch, kernel.index(first + step, self.keys), self.shared_head)
-                tile.accumulate(
-                    lambda row: kernel.value(self.value, (*at, columns[row])),
-                    self._row(self.scores, step),
-                )
-            tile.spill(self.mixed, start * self.width)
+        """Covers the features exactly, with tiles of two heights."""
+        kernel, features = self.kernel, estimate(self.anchor.shape[3])
+        tiles = -(-features // kernel.machine.tile_rows(self.vectors))
+        low, taller = divmod(features, tiles)
+        for rows, groups, offset in (
+            (low + 1, taller, 0),
+            (low, tiles - taller, taller * (low + 1)),
+        ):
+            if groups:
+                with kernel.each(groups) as group:
+                    self._mix_tile(offset + group * rows, rows, first, count, decays)
+
+    def _mix_tile(
+        self, feature: Size, rows: int, first: Value, count: Value, decays: list[Value]
+    ) -> None:
+        kernel, start = self.kernel, self.kernel.size(feature)
+        so_far = [self._row(self.mixed, start + row) for row in range(rows)]
+        tile = Tile(kernel, rows, self.vectors, lambda row, v: so_far[row][v] * decays[v])
+        with kernel.loop(0, count, self.key_block) as step:
+            at = (self.batch, kernel.index(first + step, self.keys), self.shared_head)
+            tile.accumulate(
+                lambda row: kernel.value(self.value, (*at, feature + row)),
+                self._row(self.scores, step),
+            )
+        tile.spill(self.mixed, start * self.width)
 
     def write(self) -> None:
         kernel, lanes, features = self.kernel, self.kernel.lanes, self.anchor.shape[3]
@@ -181,8 +193,9 @@ class _Task:
         with kernel.loop(0, (visible + (self.key_block - 1)) / self.key_block) as block:
             first = block * self.key_block
             count = (visible - first).at_most(self.key_block)
+            before = [largest.get() for largest in self.largest]
             self.score(first, count)
-            self.mix(first, count, self.exponentiate(first, count))
+            self.mix(first, count, self.exponentiate(count, before))
         self.write()
 
 

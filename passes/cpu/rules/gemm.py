@@ -1,8 +1,12 @@
 """Matmul, batched matmul, matrix-vector and convolution, on the operands that `packing` makes.
 
-A task is one panel of the right operand against one block of rows. It walks the panel in slabs that
-fit the cache, and passes every register tile of the block over each slab. Meanwhile it prefetches
-the next slab, because weights come from memory and each slab is used only briefly.
+A task is a group of panels of the right operand against one block of rows. It walks them in slabs
+that fit the cache, and passes every register tile of the block over each slab. Meanwhile it
+prefetches the next slab, because weights come from memory and each slab is used only briefly.
+Shallow panels are grouped, so that the epilogue writes long runs.
+
+With a single tile of rows, each weight is used once and memory sets the pace. The panel is then
+read as several streams, which the CPU's own prefetcher follows far faster than it does one.
 """
 
 from collections.abc import Callable
@@ -13,15 +17,18 @@ from tvmcast.passes.cpu.machine import Machine, even_rows
 from tvmcast.passes.cpu.tile import Tile
 from tvmcast.passes.graph import Node
 from tvmcast.passes.tir import elementwise
-from tvmcast.passes.tir.code import Buffer, Value
+from tvmcast.passes.tir.code import Buffer, Value, Variable
 from tvmcast.runtime.dtypes import HALVES, ITEMSIZE
-from tvmcast.runtime.symbolic import Size, ceildiv, estimate, minimum, product, unflatten
+from tvmcast.runtime.symbolic import Size, ceildiv, estimate, flatten, minimum, product, unflatten
 
 _CACHE_LINE = 64
 # A slab and a block's sums live on the stack, which is small on some threads.
 _LARGEST_SLAB = 256 << 10
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 288
-_STREAM_LEAD_BYTES = 4096
+_MOST_GROUPED_COLUMNS = 256
+# Panels are grouped only while this leaves many threads something to share.
+_FEWEST_TASKS = 24
+_MOST_STREAMS, _SHORTEST_STREAM = 4, 4096
 
 Reader = Callable[[Value], Value]
 """The vector at an offset in the current slab, in the type of the sums."""
@@ -33,6 +40,8 @@ class _Blocking(NamedTuple):
     """The most register tiles in a block of rows."""
     slab: tuple[int, int]
     """How far a slab reaches along the outer and the inner summed axis."""
+    group: int
+    """The panels in a task. If there are several, a slab holds the whole of each."""
 
 
 class _Slab(NamedTuple):
@@ -51,20 +60,49 @@ def _even_step(extent: Size, most: int) -> int:
     return extent if extent <= most else next(dividing, even_rows(extent, most))
 
 
-def _choose_blocking(a: Node, width: int, lanes: int, machine: Machine) -> _Blocking:
-    _, rows, outer, inner = a.shape
-    item = ITEMSIZE[a.dtype]
+def _choose_blocking(a: Node, panels: Node, lanes: int, machine: Machine) -> _Blocking:
+    batches, rows, outer, inner = a.shape
+    count, width, item = panels.shape[1], estimate(panels.shape[3]), ITEMSIZE[a.dtype]
     tile_rows = even_rows(rows, machine.tile_rows(width // lanes))
     slab_depth = min(machine.level2_bytes // 4, _LARGEST_SLAB) // (width * item)
     slab_inner = _even_step(inner, slab_depth)
     slab_outer = _even_step(outer, slab_depth // slab_inner) if slab_inner == inner else 1
-    block_rows = machine.level2_bytes // 2 // (estimate(outer * inner) * item)
+    depth = estimate(outer * inner)
+    block_rows = machine.level2_bytes // 2 // (depth * item)
     block_rows = min(max(block_rows, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
-    return _Blocking(tile_rows, -(-block_rows // tile_rows), (slab_outer, slab_inner))
+    group = 1
+    if isinstance(count, int) and (slab_outer, slab_inner) == (outer, inner):
+        if count * depth <= slab_depth:
+            # All the weights stay in the cache, so more blocks read no more memory.
+            needed = -(-_FEWEST_TASKS // estimate(batches))
+            block_rows = min(block_rows, max(estimate(rows) // needed, tile_rows))
+        tasks = estimate(batches * ceildiv(rows, block_rows)) * count
+        most = min(slab_depth // depth, _MOST_GROUPED_COLUMNS // width, tasks // _FEWEST_TASKS)
+        group = next((size for size in range(most, 0, -1) if count % size == 0), 1)
+    return _Blocking(tile_rows, -(-block_rows // tile_rows), (slab_outer, slab_inner), group)
+
+
+def _weights(kernel: Kernel, panels: Node, base: Value) -> Reader:
+    memory = kernel.buffers[panels]
+    return lambda offset: elementwise.from_storage(
+        memory.load(base + offset, kernel.lanes), panels.dtype
+    )
+
+
+def _finish(
+    kernel: Kernel, anchor: Node, sums: Buffer, start: Value, at: tuple[Size, ...], span: int
+) -> None:
+    """Takes `span` columns through the epilogue. `at` is their batch, row and first column."""
+    batch, row, left = at
+    leading = (row, batch) if anchor.attrs["interleaved"] else (batch, row)
+    origin = start - kernel.size(left)
+    for column in kernel.vectors(anchor.shape[2], left, span, kernel.chains(anchor)):
+        value = sums.load(origin + kernel.size(column), kernel.lanes)
+        kernel.finish(anchor, (*leading, column), value)
 
 
 class _Task:
-    """One panel against one block of rows."""
+    """One group of panels, from `panel` on, against one block of rows."""
 
     def __init__(
         self, kernel: Kernel, anchor: Node, blocking: _Blocking, batch: Size, panel: Size
@@ -74,10 +112,11 @@ class _Task:
         self.a, self.panels = anchor.args
         self.rows, self.depths = self.a.shape[1], self.a.shape[2:]
         self.width = estimate(self.panels.shape[3])
+        self.span = self.width * blocking.group
         self.tiles = ceildiv(self.rows, blocking.tile_rows)
         self.slabs = tuple(map(ceildiv, self.depths, blocking.slab))
         # With one slab a tile is finished at once, so the tiles can share their room.
-        tile_size = blocking.tile_rows * self.width
+        tile_size = blocking.tile_rows * self.span
         self.sums_step = 0 if product(self.slabs) == 1 else tile_size
         self.sums = kernel.scratch(anchor.dtype, self.sums_step * blocking.block_tiles or tile_size)
 
@@ -107,16 +146,9 @@ class _Task:
         row = (self.batch * panels + self.panel) * depth + starts[0] * self.depths[1] + starts[1]
         return _Slab(number, starts, counts, self.kernel.size(row * self.width))
 
-    def _stored(self, slab: _Slab) -> Reader:
-        memory, lanes = self.kernel.buffers[self.panels], self.kernel.lanes
-        dtype = self.panels.dtype
-        return lambda offset: elementwise.from_storage(
-            memory.load(slab.base + offset, lanes), dtype
-        )
-
     def _widening(self, slab: _Slab, widened: Buffer) -> Reader:
         def read(offset: Value) -> Value:
-            vector = self._stored(slab)(offset)
+            vector = _weights(self.kernel, self.panels, slab.base)(offset)
             widened.store(offset, vector)
             return vector
 
@@ -125,72 +157,115 @@ class _Task:
     def emit(self, first: Value, stop: Value) -> None:
         kernel = self.kernel
         widened = None
-        if self.panels.dtype in HALVES and self.tiles != 1:
+        if self.panels.dtype in HALVES:
             # The first tile widens the slab for the others.
-            size = estimate(product(self.blocking.slab)) * self.width
+            size = estimate(product(self.blocking.slab)) * self.span
             widened = kernel.scratch(self.anchor.dtype, size)
         with kernel.each(product(self.slabs)) as number:
             slab = self._slab(number)
+            is_last = kernel.size(product(self.slabs) - 1 - number).equals(0)
             with kernel.loop(first, stop, self.blocking.block_tiles) as tile:
                 place, (row, height) = (tile - first, stop - first), self._rows_of(tile)
                 for rows in self._heights():
                     with kernel.when(height.equals(rows)):
                         if widened is None:
-                            self._multiply(slab, row, rows, place, self._stored(slab))
+                            stored = _weights(kernel, self.panels, slab.base)
+                            self._multiply(slab, row, rows, place, stored)
                             continue
                         with kernel.when(place[0].equals(0)):
                             self._multiply(slab, row, rows, place, self._widening(slab, widened))
                         with kernel.when(place[0] > 0):
                             self._multiply(slab, row, rows, place, widened.vectors(kernel.lanes))
-                with kernel.when(kernel.size(product(self.slabs) - 1 - number).equals(0)):
-                    self._finish(row, height, place[0] * self.sums_step)
+                with kernel.when(is_last), kernel.loop(0, height) as step:
+                    at = (self.batch, kernel.index(row + step, self.rows), self.panel * self.width)
+                    start = place[0] * self.sums_step + step * self.span
+                    _finish(kernel, self.anchor, self.sums, start, at, self.span)
 
-    def _prefetcher(self, slab: _Slab, number: Value, count: Value) -> Callable[[Value], None]:
+    def _prefetcher(self, slab: _Slab, number: Value, count: Value) -> Callable[[], None]:
         """What tile `number` of `count` fetches at each step."""
         memory, item = self.kernel.buffers[self.panels], ITEMSIZE[self.panels.dtype]
         line = _CACHE_LINE // item
         lines = -(-self.width // (line * estimate(self.tiles)))
         pace = (count + (self.width - 1)) / count
-        if self.tiles == 1:
-            start = slab.base + _STREAM_LEAD_BYTES // item
-        else:
-            length = self.kernel.size(product(slab.counts) * self.width)
-            start = slab.base + length + number * length / count
+        length = self.kernel.size(product(slab.counts) * self.span)
+        position = Variable(slab.base + length + number * length / count)
 
-        def fetch(step: Value) -> None:
+        def fetch() -> None:
             for at in range(lines):
-                memory.prefetch(start + step * pace + at * line)
+                memory.prefetch(position.get() + at * line)
+            position.set(position.get() + pace)
 
         return fetch
+
+    def _prefetch_epilogue(self, first: Size, rows: int, panel: Size) -> None:
+        """The result, and any residual, would otherwise be waited for with nothing else to do."""
+        kernel, shape = self.kernel, self.anchor.shape
+        if estimate(self.anchor.numel) * ITEMSIZE[self.anchor.dtype] < kernel.machine.level2_bytes:
+            return
+        for tensor in kernel.beside(self.anchor):
+            for row in range(rows):
+                at = (self.batch, first + row)
+                start = flatten((*at[:: -1 if self.anchor.attrs["interleaved"] else 1], 0), shape)
+                for column in range(0, self.width, _CACHE_LINE // ITEMSIZE[tensor.dtype]):
+                    position = kernel.size(start + panel * self.width + column)
+                    kernel.buffers[tensor].prefetch(position)
 
     def _multiply(
         self, slab: _Slab, row: Value, rows: int, place: tuple[Value, Value], read: Reader
     ) -> None:
         kernel, lanes = self.kernel, self.kernel.lanes
-        zero, start = kernel.constant(0, self.anchor.dtype), place[0] * self.sums_step
-        tile = Tile(kernel, rows, self.width // lanes, lambda *_: zero)
-        if slab.number != 0:
-            with kernel.when(kernel.size(slab.number) > 0):
-                tile.restore(self.sums, start)
-        first = kernel.index(row, self.rows - rows + 1)
+        zero, first = kernel.constant(0, self.anchor.dtype), kernel.index(row, self.rows - rows + 1)
         fetch = self._prefetcher(slab, *place)
-        with kernel.each(slab.counts[0]) as outer, kernel.each(slab.counts[1]) as inner:
-            step = kernel.size(outer * slab.counts[1] + inner)
-            vectors = [read(step * self.width + at) for at in range(0, self.width, lanes)]
-            fetch(step)
-            k = slab.starts[0] + outer, slab.starts[1] + inner
-            tile.accumulate(lambda r: kernel.value(self.a, (self.batch, first + r, *k)), vectors)
-        tile.spill(self.sums, start)
+        with kernel.each(self.blocking.group) as member:
+            start = place[0] * self.sums_step + kernel.size(member * self.width)
+            tile = Tile(kernel, rows, self.width // lanes, lambda *_: zero)
+            if slab.number != 0:
+                with kernel.when(kernel.size(slab.number) > 0):
+                    tile.restore(self.sums, start)
+            self._prefetch_epilogue(first, rows, self.panel + member)
+            with kernel.each(slab.counts[0]) as outer, kernel.each(slab.counts[1]) as inner:
+                step = kernel.size(flatten((member, outer, inner), (0, *slab.counts)))
+                vectors = [read(step * self.width + at) for at in range(0, self.width, lanes)]
+                fetch()
+                at = (slab.starts[0] + outer, slab.starts[1] + inner)
+                tile.accumulate(
+                    lambda r: kernel.value(self.a, (self.batch, first + r, *at)), vectors
+                )
+            tile.spill(self.sums, start, self.span)
 
-    def _finish(self, first: Value, height: Value, start: Value) -> None:
-        kernel, left = self.kernel, self.panel * self.width
-        with kernel.loop(0, height) as step:
-            row = kernel.index(first + step, self.rows)
-            leading = (row, self.batch) if self.anchor.attrs["interleaved"] else (self.batch, row)
-            origin = start + step * self.width - kernel.size(left)
-            for column in kernel.vectors(self.anchor.shape[2], left, self.width):
-                value = self.sums.load(origin + kernel.size(column), kernel.lanes)
-                kernel.finish(self.anchor, (*leading, column), value)
+
+def _stream(kernel: Kernel, anchor: Node, batch: Size, panel: Size) -> None:
+    """One panel against a single tile of rows."""
+    a, panels = anchor.args
+    (_, rows, outers, inners), (_, count, depth, _) = a.shape, panels.shape
+    rows, width, lanes = estimate(rows), estimate(panels.shape[3]), kernel.lanes
+    read = _weights(kernel, panels, kernel.size((batch * count + panel) * depth * width))
+    long_ones = estimate(inners) * width * ITEMSIZE[panels.dtype] // _SHORTEST_STREAM
+    streams = min(max(long_ones, 1), _MOST_STREAMS)
+    # As far as the registers go, no stream waits for another's sums.
+    zero, vectors = kernel.constant(0, anchor.dtype), width // lanes
+    copies = min(streams, kernel.machine.tile_rows(vectors) // rows)
+    tiles = [Tile(kernel, rows, vectors, lambda *_: zero) for _ in range(copies)]
+    with kernel.each(outers) as outer:
+
+        def accumulate(tile: Tile, inner: Size) -> None:
+            start = kernel.size((outer * inners + inner) * width)
+            weights = [read(start + at) for at in range(0, width, lanes)]
+            tile.accumulate(lambda row: kernel.value(a, (batch, row, outer, inner)), weights)
+
+        length = inners // streams
+        with kernel.each(length) as step:
+            for stream in range(streams):
+                accumulate(tiles[stream % copies], stream * length + step)
+        if inners != streams * length:
+            with kernel.each(inners - streams * length) as step:
+                accumulate(tiles[0], streams * length + step)
+    for tile in tiles[1:]:
+        tiles[0].add(tile)
+    sums = kernel.scratch(anchor.dtype, rows * width)
+    tiles[0].spill(sums, kernel.size(0))
+    with kernel.each(rows) as row:
+        _finish(kernel, anchor, sums, kernel.size(row * width), (batch, row, panel * width), width)
 
 
 def schedule(kernel: Kernel) -> None:
@@ -198,12 +273,16 @@ def schedule(kernel: Kernel) -> None:
     assert anchor is not None
     a, panels = anchor.args
     (batches, rows, _, _), (_, count, depth, width) = a.shape, panels.shape
-    blocking = _choose_blocking(a, estimate(width), kernel.lanes, kernel.machine)
+    blocking = _choose_blocking(a, panels, kernel.lanes, kernel.machine)
     tiles = ceildiv(rows, blocking.tile_rows)
-    blocks = ceildiv(tiles, blocking.block_tiles)
-    tasks = (batches, blocks, count)
     work = batches * rows * depth * count * (width // kernel.lanes)
+    if tiles == 1:
+        with kernel.shared(batches * count, work) as task:
+            _stream(kernel, anchor, *unflatten(task, (batches, count)))
+        return
+    blocks = ceildiv(tiles, blocking.block_tiles)
+    tasks = (batches, blocks, count // blocking.group)
     with kernel.shared(product(tasks), work) as task:
-        batch, block, panel = unflatten(task, tasks)
+        batch, block, group = unflatten(task, tasks)
         first, stop = (kernel.size((block + end) * tiles // blocks) for end in (0, 1))
-        _Task(kernel, anchor, blocking, batch, panel).emit(first, stop)
+        _Task(kernel, anchor, blocking, batch, group * blocking.group).emit(first, stop)

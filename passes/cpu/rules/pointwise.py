@@ -12,7 +12,9 @@ _BLOCK = 1024
 _ROW_COST = 4
 
 
-def positions(kernel: Kernel, shape: Shape, along: range, shared: bool = True) -> Iterator[Shape]:
+def positions(
+    kernel: Kernel, shape: Shape, along: range, shared: bool = True, chains: int = 1
+) -> Iterator[Shape]:
     """Visits `shape` with vectors that run along the axes in `along`, taken as one."""
     inner, outer = shape[along.start : along.stop], shape[: along.start] + shape[along.stop :]
     length = product(inner)
@@ -22,7 +24,7 @@ def positions(kernel: Kernel, shape: Shape, along: range, shared: bool = True) -
     with kernel.shared(product(split), work) as task:
         at = unflatten(task, split)
         start = at[along.start] * _BLOCK
-        for column in kernel.vectors(length, start, None if blocks == 1 else _BLOCK):
+        for column in kernel.vectors(length, start, None if blocks == 1 else _BLOCK, chains):
             yield (*at[: along.start], *unflatten(column, inner), *at[along.start + 1 :])
 
 
@@ -63,8 +65,8 @@ def fill(kernel: Kernel, source: Node) -> None:
     """Stores `source` as the kernel's result."""
     shape = source.shape
 
-    def emit(target: Kernel, along: range) -> None:
-        for index in positions(target, shape, along):
+    def emit(target: Kernel, along: range, chains: int = 1) -> None:
+        for index in positions(target, shape, along, chains=chains):
             target.store(index, target.value(source, index))
 
     choices = trailing_axes(shape, 0, kernel.lanes)
@@ -73,7 +75,7 @@ def fill(kernel: Kernel, source: Node) -> None:
         return
     if estimate(product(shape[choices[0].start :])) < kernel.lanes:
         choices += [range(run.start, run.start + 1) for run in choices[1:]]
-    emit(kernel, cheapest(kernel, shape, choices, emit))
+    emit(kernel, cheapest(kernel, shape, choices, emit), kernel.chains())
 
 
 def schedule(kernel: Kernel) -> None:

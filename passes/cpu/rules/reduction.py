@@ -3,9 +3,10 @@
 Vectors run along the row if it ends the tensor, and across neighbouring rows otherwise.
 """
 
+import functools
 from collections.abc import Iterator
 
-from tvmcast.passes.cpu.kernel import Kernel
+from tvmcast.passes.cpu.kernel import CHAINS, Kernel
 from tvmcast.passes.cpu.rules.pointwise import cheapest, trailing_axes
 from tvmcast.passes.graph import Node
 from tvmcast.passes.tir import elementwise
@@ -26,7 +27,7 @@ def _across_lanes(combine: str, vector: Value) -> Value:
     return vector
 
 
-def _emit(kernel: Kernel, reductions: list[Node], along: range) -> None:
+def _emit(kernel: Kernel, reductions: list[Node], along: range, chains: int) -> None:
     shape, kept, axes = (
         reductions[0].args[0].shape,
         reductions[0].shape,
@@ -38,11 +39,11 @@ def _emit(kernel: Kernel, reductions: list[Node], along: range) -> None:
     outer_folded = tuple(shape[axis] if axis in axes else 1 for axis in range(along.start))
     terms = product(outer_folded) * (ceildiv(length, kernel.lanes) if in_row else 1)
 
-    def row_positions(row: Shape) -> Iterator[Shape]:
+    def row_positions(row: Shape, chains: int) -> Iterator[Shape]:
         with kernel.each(product(outer_folded)) as step:
             head = [a + b for a, b in zip(row, unflatten(step, outer_folded))]
             if in_row:
-                for column in kernel.vectors(length):
+                for column in kernel.vectors(length, chains=chains):
                     yield (*head, *unflatten(column, inner))
             else:
                 yield (*head, *row[along.start :])
@@ -53,13 +54,16 @@ def _emit(kernel: Kernel, reductions: list[Node], along: range) -> None:
         if combine == "add" and dtype == "float32" and not is_short:
             dtype = "float64"
         identity = kernel.identity(combine, dtype)
-        total = Variable(identity.spread(kernel.lanes))
-        for index in row_positions(row):
+        totals = [Variable(identity.spread(kernel.lanes)) for _ in range(chains if in_row else 1)]
+        for index in row_positions(row, chains):
             term = kernel.value(node.args[0], index).convert(dtype)
             if in_row and kernel.mask is not None:
                 term = kernel.mask.select(term, identity)
-            total.set(elementwise.apply(combine, total.get(), term))
-        return (_across_lanes(combine, total.get()) if in_row else total.get()).convert(node.dtype)
+            totals[kernel.chain].set(elementwise.apply(combine, totals[kernel.chain].get(), term))
+        total = functools.reduce(
+            functools.partial(elementwise.apply, combine), map(Variable.get, totals)
+        )
+        return (_across_lanes(combine, total) if in_row else total).convert(node.dtype)
 
     def process(row: Shape) -> None:
         for node in reductions:
@@ -67,7 +71,7 @@ def _emit(kernel: Kernel, reductions: list[Node], along: range) -> None:
         if kernel.root.numel == product(kept):
             kernel.write(row, kept)
         else:
-            for index in row_positions(row):
+            for index in row_positions(row, min(chains, kernel.chains())):
                 kernel.write(index, shape)
 
     columns: Size = 1 if in_row else ceildiv(length, kernel.lanes)
@@ -88,7 +92,7 @@ def schedule(kernel: Kernel) -> None:
     unlike_last = [axis for axis in real if (axis in axes) != (real[-1] in axes)]
     choices = trailing_axes(shape, max(unlike_last, default=-1) + 1, kernel.lanes)
 
-    def emit(target: Kernel, along: range) -> None:
-        _emit(target, reductions, along)
+    def emit(target: Kernel, along: range, chains: int = 1) -> None:
+        _emit(target, reductions, along, chains)
 
-    emit(kernel, cheapest(kernel, shape, choices, emit))
+    emit(kernel, cheapest(kernel, shape, choices, emit), CHAINS)
