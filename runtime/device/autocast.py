@@ -41,7 +41,7 @@ def leave(reports: bool) -> None:
 
 def _rule(name: str, low: torch.dtype) -> str:
     policy, known = _regions.open[-1]
-    origin = Origin(name, scope.here().scope if policy and policy.overrides else "")
+    origin = Origin(name, scope.here(is_exact=True).scope if policy and policy.overrides else "")
     if origin not in known:
         known[origin] = (policy or default_policy(low))._decide(origin)[0]
     return known[origin]

@@ -20,6 +20,7 @@ from tvmcast.runtime.device.nodes import (
     signature_of,
 )
 from tvmcast.runtime.device.schemas import Schema
+from tvmcast.runtime.device.storage import Blank
 from tvmcast.runtime.device.views import Layout
 
 _mode = FakeTensorMode(allow_fallback_kernels=False)
@@ -31,10 +32,12 @@ class Recipe:
     """How to record one op on one kind of operands."""
 
     signature: Signature
-    layouts: Sequence[Layout | None]
+    blanks: Sequence[Blank | None]
     parts: Sequence[Signature | None] | None
     """The signature of each result, unless the op returns one tensor."""
     container: type
+    replaces: Blank | None
+    """The tensor that an in-place op writes to, if it is dense and of the result's dtype."""
 
 
 def _layout(tensor: torch.Tensor | None) -> Layout | None:
@@ -115,7 +118,16 @@ def infer(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
         node = Node(signature, operands + [number(0)] * schema.is_random)
         trial = [node] if is_single else [Node(part, [node]) for part in parts if part]
         obstacle = backend.current().obstacle(LoweringContext(trial).computation(_mode))
-    return obstacle or Recipe(signature, layouts, None if is_single else parts, type(result))
+    if obstacle:
+        return obstacle
+    blanks = [layout and Blank(layout) for layout in layouts]
+    replaces = None
+    if schema.is_in_place and (target := args[0]).dtype is result.dtype and target.numel():
+        sizes, strides = tuple(target.shape), target.stride()
+        replaces = (
+            Blank((sizes, strides, 0, target.dtype)) if views.is_dense(sizes, strides) else None
+        )
+    return Recipe(signature, blanks, None if is_single else parts, type(result), replaces)
 
 
 def is_liftable(value: Any) -> bool:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.autograd import forward_ad
 
 from tvmcast.runtime.device import autocast, composite_ops, memory_ops, recording, trace
 from tvmcast.runtime.device.schemas import Op, schema_of
+from tvmcast.runtime.device.storage import storage_of
 from tvmcast.runtime.policy import Policy
 
 aten = torch.ops.aten
@@ -21,6 +24,7 @@ _KEPT_WHOLE = (
     *(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input),
     *(aten.layer_norm.default, aten.rms_norm.default, aten.group_norm.default),
 )
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, int, float, bool, type(None)})
 # PyTorch's portable kernels for these only handle metadata, or call ops that we record.
 _PORTABLE = """_foreach_ _unsafe_view unsafe_split resize_as _resize_output as_strided_scatter sym_
     _new_zeros_with_same _has_same_storage is_same_size is_pinned _pin_memory lift _test_ _nested_
@@ -58,18 +62,37 @@ def _is_tracked(values: Sequence[Any], has_grad: bool) -> bool:
 
 def _kept_whole(op: Op) -> Callable[..., Any]:
     """Records a composite op as it is, unless autograd or a mode needs to see its parts."""
+    schema = schema_of(op)
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        has_grad = torch.is_grad_enabled()
         is_watched = (
             torch._C._len_torch_dispatch_stack()
-            or torch.autograd.forward_ad._current_level >= 0
+            or forward_ad._current_level >= 0
             or torch._C._are_functorch_transforms_active()
-            or _is_tracked(args, torch.is_grad_enabled())
+            or (
+                (has_grad or not _PLAIN.issuperset(map(type, args))) and _is_tracked(args, has_grad)
+            )
         )
-        result = "" if is_watched else recording.try_recording(schema_of(op), args, kwargs)
-        if isinstance(result, str):
+        result = "" if is_watched else recording.try_recording(schema, args, kwargs)
+        if type(result) is str:
             return op._op_dk(Key.CompositeImplicitAutograd, *args, **kwargs)
         return result
+
+    return run
+
+
+def _batch_norm() -> Callable[..., Any]:
+    """Whole only where it updates no statistics."""
+    op = aten.batch_norm.default
+    whole = _kept_whole(op)
+
+    def run(*args: Any) -> Any:
+        mean, variance, is_training = args[3:6]
+        if is_training or mean is None or variance is None or mean.is_cpu or variance.is_cpu:
+            return op._op_dk(Key.CompositeImplicitAutograd, *args)
+        storage_of(mean).is_weight = storage_of(variance).is_weight = True
+        return whole(*args)
 
     return run
 
@@ -78,22 +101,16 @@ def _record(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     return recording.record(schema_of(op), *args, **kwargs)
 
 
-def _enter(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """After a graph break, Dynamo would trace our kernels as if they were the user's code."""
-    previous = _set_eval_frame(None)
-    try:
-        return kernel(*args, **kwargs)
-    finally:
-        _set_eval_frame(previous)
-
-
-_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-skip_code(_enter.__code__)
+def _hidden(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, Dynamo would trace a kernel as if it were the user's code."""
+    function = kernel.func if isinstance(kernel, functools.partial) else kernel
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return kernel
 
 
 def _register(op: Op, kernel: Callable[..., Any], *keys: str) -> None:
     for key in keys:
-        _libraries["aten"].impl(op, functools.partial(_enter, kernel), key)
+        _libraries["aten"].impl(op, _hidden(kernel), key)
 
 
 def register() -> None:
@@ -105,8 +122,8 @@ def register() -> None:
             own.setdefault(op, functools.partial(_record, op))
     for op, kernel in own.items():
         _register(op, kernel, "PrivateUse1")
-    _libraries["_"].fallback(functools.partial(_enter, _record), "PrivateUse1")
-    whole = {op: _kept_whole(op) for op in _KEPT_WHOLE}
+    _libraries["_"].fallback(_hidden(_record), "PrivateUse1")
+    whole = {op: _kept_whole(op) for op in _KEPT_WHOLE} | {aten.batch_norm.default: _batch_norm()}
     for op, kernel in (whole | composite_ops.DIFFERENTIABLE).items():
         _register(op, kernel, "PrivateUse1", "AutogradPrivateUse1")
     _libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

@@ -16,11 +16,10 @@ from tvmcast.runtime.device.nodes import (
     OPERAND,
     Node,
     Shape,
-    Signature,
     in_order,
     map_leaves,
-    signature_of,
 )
+from tvmcast.runtime.device.storage import Leaf
 
 _CPU = torch.device("cpu")
 _EXAMPLES = {dtype: kind(1) for kind, dtype in NUMBER_DTYPES.items()}
@@ -46,26 +45,21 @@ class LoweringContext:
     def __init__(self, results: Sequence[Node], finds_weights: bool = False) -> None:
         order = in_order(results)
         self.nodes = list(order)
-        self.signatures: list[Signature] = []
+        self.signatures = [node.signature for node in order]
         self.inputs: list[Region | float] = []
         self.weights: list[Region] = []
         self._results = [order[node] for node in results]
         self._order = order
-        wiring = array.array("i", [len(results), *self._results])
-        for node in self.nodes:
-            signature = node.signature
-            if node.operands:
-                wiring.extend([order[operand] for operand in node.operands])
-            elif signature.op == "number":
-                self.inputs.append(node.payload)
-            elif signature.op == "input" and node.payload is not None:
-                if finds_weights and node.payload.is_weight:
-                    signature = signature_of("weight", node.shape)
-                (self.inputs if signature.op == "input" else self.weights).append(
-                    node.payload.region
-                )
-            self.signatures.append(signature)
-        self._wiring = wiring.tobytes()
+        edges = [order[operand] for node in order for operand in node.operands]
+        self._wiring = array.array("i", [len(results), *self._results, *edges]).tobytes()
+        for node in [node for node in order if node.payload is not None]:
+            if type(leaf := node.payload) is not Leaf:
+                self.inputs.append(leaf)
+            elif finds_weights and leaf.is_weight:
+                self.signatures[order[node]] = node.signature.as_weight
+                self.weights.append(leaf.region)
+            else:
+                self.inputs.append(leaf.region)
 
     def _combined(self, digests: list[bytes]) -> bytes:
         return hashlib.blake2b(b"".join([*digests, self._wiring]), digest_size=20).digest()

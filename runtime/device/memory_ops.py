@@ -33,7 +33,7 @@ def _empty_strided(
     if (nbytes := views.span(sizes, strides) * dtype.itemsize) > _LARGEST_STORAGE:
         raise AllocationError(f"cannot allocate {nbytes:,} bytes for shape {sizes}")
     with trace.lock:
-        return storage.allocate(sizes, strides, dtype)[0]
+        return storage.Blank((sizes, strides, 0, dtype)).holding()
 
 
 def _strides(sizes: Sequence[int], memory_format: torch.memory_format | None) -> tuple[int, ...]:
@@ -51,7 +51,8 @@ def _metadata_only(op: Op) -> Callable[..., torch.Tensor]:
     redispatch = op._handle.redispatch_boxed
 
     def view(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
-        storage.note_use(tensor)
+        if type(tensor) is not torch.Tensor:
+            storage.note_use(tensor)
         return redispatch(_CPU, tensor, *args)
 
     return view

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +83,10 @@ class Signature:
         """A hash of all but `extents`. `repr` tells apart 1, 1.0, True, 0.0 and -0.0."""
         self.hash = _digest(f"{self.skeleton!r} {self.extents}")
 
+    @functools.cached_property
+    def as_weight(self) -> Signature:
+        return Signature("weight", (), {}, self.shapes)
+
     def resized(self, new_extent: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any], Any]:
         """(args, kwargs, shapes) with each of `extents` replaced."""
 
@@ -154,13 +158,15 @@ def number(value: float) -> Node:
 def in_order(results: Iterable[Node]) -> dict[Node, int]:
     """Numbers every node that `results` need, operands first."""
     order: dict[Node, int] = {}
-    stack = list(results)[::-1]
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(results))]
     while stack:
-        node = stack[-1]
-        for operand in node.operands:
-            if operand not in order:
-                stack.append(operand)
-                break
+        for node in stack[-1][1]:
+            if node not in order:
+                if node.operands:
+                    stack.append((node, iter(node.operands)))
+                    break
+                order[node] = len(order)
         else:
-            order.setdefault(stack.pop(), len(order))
+            order[stack.pop()[0]] = len(order)
+    del order[None]  # type: ignore[arg-type]
     return order

@@ -1,30 +1,33 @@
-"""The kernel that nearly every op runs on the device: it adds a node, and computes nothing."""
+"""The kernel that nearly every op runs on the device: it adds a node, and computes nothing.
+
+A model runs this for each op of each call, so the usual case is kept to few Python calls.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from tvmcast.runtime.device import fallback, random, scope, storage, trace, transfer
 from tvmcast.runtime.device.inference import Recipe, infer, is_liftable
 from tvmcast.runtime.device.nodes import Node, Shape, number
 from tvmcast.runtime.device.schemas import Schema, check_device, is_ours
-from tvmcast.runtime.device.views import Layout, layout_of
+from tvmcast.runtime.device.views import layout_of
 from tvmcast.runtime.errors import DeviceError
 
 _MOST_RECIPES = 1 << 15
 _recipes: dict[object, Recipe | str] = {}
-Operands = list[tuple[torch.Tensor, Layout] | Node]
 
 
-def _describe(schema: Schema, key: str | int, value: Any, operands: Operands) -> object:
+def _describe(schema: Schema, key: str | int, value: Any, operands: list[Any]) -> object:
     """What about an argument decides the op's recipe."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         if not is_ours(value):
             schema.check_host_operand(key, value)
-        layout = layout_of(value)
-        operands.append((value, layout))
-        return layout[0], layout[1], layout[3]
+        operands.append(value)
+        return value.shape, value.stride(), value.dtype
     kind = type(value)
     if kind is list or kind is tuple:
         return tuple([_describe(schema, key, item, operands) for item in value])
@@ -35,43 +38,57 @@ def _describe(schema: Schema, key: str | int, value: Any, operands: Operands) ->
     return kind, repr(value) if kind is float or kind is complex else value
 
 
-def _recipe(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], operands: Operands
-) -> Recipe | str:
-    described: list[object] = [schema, torch.get_default_dtype(), *kwargs]
-    arguments: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
+def _examine(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Recipe | str, list[Any]]:
+    """The op's recipe, and its operands: nodes, and those tensors that have none yet."""
+    described: list[object] = [schema, torch.get_default_dtype()]
+    operands: list[Any] = []
+    arguments: Any = enumerate(args)
+    if kwargs:
+        arguments = (*arguments, *kwargs.items())
+        described += kwargs
     for key, value in arguments:
-        if schema.lifts_numbers and type(value) is not torch.Tensor and is_liftable(value):
+        kind = type(value)
+        if kind is Tensor or kind is Parameter:
+            if not value.is_cpu and not schema.outs:
+                sizes, strides, dtype = value.shape, value.stride(), value.dtype
+                memory = getattr(value.untyped_storage(), "_tvmcast", None)
+                if memory is not None and (kind is Tensor or memory.is_weight):
+                    node = memory.views.get((sizes, strides, value.storage_offset(), dtype))
+                    operands.append(value if node is None or value.is_neg() else node)
+                    described.append((sizes, strides, dtype))
+                    continue
+        elif schema.lifts_numbers and is_liftable(value):
             operands.append(number(value))
-            described.append(type(value))
-        else:
-            described.append(_describe(schema, key, value, [] if key in schema.outs else operands))
+            described.append(kind)
+            continue
+        elif value is None or kind is int or kind is bool:
+            described.append((kind, value))
+            continue
+        elif kind is list and value and type(value[0]) is int:
+            described.append(tuple(value))
+            continue
+        elif kind is float and (value > 0 or value < 0):
+            described.append((kind, value))
+            continue
+        described.append(_describe(schema, key, value, [] if key in schema.outs else operands))
     memo = tuple(described)
     recipe = _recipes.get(memo)
     if recipe is None:
         if len(_recipes) >= _MOST_RECIPES:
             _recipes.clear()
         recipe = _recipes[memo] = infer(schema, args, kwargs)
-    return recipe
+    return recipe, operands
 
 
-def _node_of(operand: tuple[torch.Tensor, Layout] | Node) -> Node:
-    if isinstance(operand, Node):
-        return operand
-    tensor, layout = operand
+def _node_of(tensor: Tensor) -> Node:
     if tensor.is_cpu:
         return transfer.host_node(tensor, Shape(tensor.dtype, tuple(tensor.shape)))
-    return storage.read(tensor, layout)
+    return storage.read(tensor)
 
 
-def new_tensor(node: Node, layout: Layout) -> torch.Tensor:
-    tensor, memory = storage.allocate(layout[0], layout[1], layout[3])
-    if memory.nbytes:
-        memory.replace(node, layout, trace.local.trace)
-    return tensor
-
-
-def write(target: torch.Tensor, node: Node, may_repeat: bool = False) -> None:
+def write(target: Tensor, node: Node, may_repeat: bool = False) -> None:
     layout = sizes, strides, _, dtype = layout_of(target)
     repeats = (
         0 in strides and 0 not in sizes and any(n > 1 and not s for n, s in zip(sizes, strides))
@@ -86,36 +103,53 @@ def write(target: torch.Tensor, node: Node, may_repeat: bool = False) -> None:
     storage.storage_of(target).write(layout, node, trace.local.trace)
 
 
+def _deliver(
+    schema: Schema, recipe: Recipe, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """The results of an op that has several, or that writes to its `out` arguments."""
+    values: list[Node | None] = [node]
+    if recipe.parts is not None:
+        values = [Node(part, (node,)) if part else None for part in recipe.parts]
+    if schema.outs:
+        results = [schema.argument(name, args, kwargs) for name in schema.outs]
+        for target, value in zip(results, values):
+            assert value is not None
+            if target.shape != value.shape.sizes:
+                target.resize_(value.shape.sizes)
+            write(target, value)
+    else:
+        pairs, current = zip(values, recipe.blanks), trace.local.trace
+        results = [blank.holding(v, current) if v and blank else None for v, blank in pairs]
+    return results[0] if recipe.parts is None else recipe.container(results)
+
+
 def try_recording(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The op's result, or as a string the reason why it cannot be recorded."""
-    operands: Operands = []
     with trace.lock:
-        recipe = _recipe(schema, args, kwargs, operands)
-        if isinstance(recipe, str):
+        recipe, operands = _examine(schema, args, kwargs)
+        if type(recipe) is not Recipe:
             return recipe
         if schema.overwrites:
             operands[0] = storage.undefined(Shape(args[0].dtype, tuple(args[0].shape)))
         if schema.is_random:
             operands.append(number(random.next_seed()))
-        node = Node(recipe.signature, list(map(_node_of, operands)), scope.here())
-        values: list[Node | None] = [node]
-        if recipe.parts is not None:
-            values = [Node(part, [node]) if part else None for part in recipe.parts]
+        for at, operand in enumerate(operands):
+            if type(operand) is not Node:
+                operands[at] = _node_of(operand)
+        node, current = Node(recipe.signature, operands, scope.here()), trace.local.trace
         if schema.is_in_place:
-            results = [args[0]]
-            write(args[0], node, may_repeat=schema.overwrites)
-        elif schema.outs:
-            results = [schema.argument(name, args, kwargs) for name in schema.outs]
-            for target, value in zip(results, values):
-                assert value is not None
-                if target.shape != value.shape.sizes:
-                    target.resize_(value.shape.sizes)
-                write(target, value)
+            result = args[0]
+            memory = storage.storage_of(result)
+            if recipe.replaces and recipe.replaces.nbytes == memory.nbytes:
+                memory.replace(node, recipe.replaces.layout, current)
+            else:
+                write(result, node, schema.overwrites)
+        elif recipe.parts is None and not schema.outs:
+            result = recipe.blanks[0].holding(node, current)  # type: ignore[union-attr]
         else:
-            pairs = zip(values, recipe.layouts)
-            results = [new_tensor(v, layout) if v and layout else None for v, layout in pairs]
-        trace.local.trace.note_op(node)
-    return results[0] if recipe.parts is None else recipe.container(results)
+            result = _deliver(schema, recipe, node, args, kwargs)
+        current.note_op(node)
+    return result
 
 
 def _with_tensors_for_numbers(schema: Schema, args: Sequence[Any]) -> Sequence[Any]:
@@ -130,10 +164,9 @@ def _with_tensors_for_numbers(schema: Schema, args: Sequence[Any]) -> Sequence[A
 
 
 def record(schema: Schema, /, *args: Any, **kwargs: Any) -> Any:
-    if not schema.takes_wrapped_numbers:
-        for at, value in enumerate(args):
-            if at in schema.tensor_parameters and not isinstance(value, torch.Tensor | None):
-                args = tuple(_with_tensors_for_numbers(schema, args))
-                break
+    for at in schema.unwrapped_positions:
+        if at < len(args) and not isinstance(args[at], Tensor) and args[at] is not None:
+            args = tuple(_with_tensors_for_numbers(schema, args))
+            break
     result = try_recording(schema, args, kwargs)
     return fallback.run(schema, args, kwargs, result) if type(result) is str else result

@@ -56,8 +56,11 @@ class Schema:
         self.overwrites = self.name in _OVERWRITING.split()
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.lifts_numbers = self.name.removesuffix("_") in _TAKE_NUMBERS.split()
-        self.takes_wrapped_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
         self.tensor_parameters = keys({p.name for p in parameters if str(p.type) == "Tensor"})
+        self.unwrapped_positions = [at for at in self.tensor_parameters if isinstance(at, int)]
+        """The tensor parameters at which the op does not take a number back."""
+        if torch._C._should_allow_numbers_as_tensors(self.name):
+            self.unwrapped_positions = []
         index_lists = {p.name for p in parameters if str(p.type) == "List[Optional[Tensor]]"}
         self.host_parameters = keys(index_lists | _HOST_PARAMETERS)
 
@@ -83,8 +86,8 @@ def check_device(device: torch.device | None) -> None:
         raise DeviceError(f"invalid device ordinal: {device} does not exist, only tvm:0 does")
 
 
-_device = functools.cache(lambda: torch.device("tvm", 0))
+the_device = functools.cache(lambda: torch.device("tvm", 0))
 
 
 def is_ours(tensor: torch.Tensor) -> bool:
-    return not tensor.is_cpu and tensor.device == _device()
+    return not tensor.is_cpu and tensor.device == the_device()

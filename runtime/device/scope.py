@@ -1,5 +1,6 @@
 """Finds the source line and the module that are recording an op."""
 
+import functools
 import sys
 import weakref
 from types import FrameType
@@ -22,6 +23,8 @@ NOWHERE = Place("", 0, "")
 # Reading the stack costs other modules nothing, which a global forward hook would.
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _paths: dict[int, dict[int, str]] = {}
+_latest: dict[int, tuple[str, int, weakref.ref[torch.nn.Module]]] = {}
+"""For each module, what `_walk` last found. Walking is the slowest part of recording an op."""
 
 
 def _path(root: torch.nn.Module, module: torch.nn.Module) -> str:
@@ -34,17 +37,48 @@ def _path(root: torch.nn.Module, module: torch.nn.Module) -> str:
     return paths.setdefault(id(module), "")
 
 
-def here() -> Place:
-    frame: FrameType | None = sys._getframe(1)
-    users = innermost = outermost = None
+def _walk(frame: FrameType | None) -> tuple[str, int]:
+    """The path of the module whose call `frame` is, and the number of frames outside it."""
+    innermost, outermost, depth = frame, frame, -1
+    while frame is not None:
+        outermost = frame if frame.f_code is _MODULE_CALL else outermost
+        frame, depth = frame.f_back, depth + 1
+    if innermost is None or outermost is None or innermost is outermost:
+        return "", depth
+    return _path(outermost.f_locals["self"], innermost.f_locals["self"]), depth
+
+
+def _is_outermost(depth: int) -> bool:
+    try:
+        return sys._getframe(depth + 1).f_back is None
+    except ValueError:
+        return False
+
+
+def here(is_exact: bool = False) -> Place:
+    """Unless `is_exact`, a module that runs as deep in the stack as before keeps its path."""
+    frame: FrameType | None = sys._getframe(2)
+    users = call = None
+    height = 2
     while frame is not None:
         code = frame.f_code
         if code is _MODULE_CALL:
-            innermost, outermost = innermost or frame, frame
+            call = call or frame
         elif users is None and is_users_file(code.co_filename):
             users = frame
+        if call is None:
+            height += 1
+        elif users is not None:
+            break
         frame = frame.f_back
+    if users is None:
+        return NOWHERE
     scope = ""
-    if innermost and outermost and innermost is not outermost:
-        scope = _path(outermost.f_locals["self"], innermost.f_locals["self"])
-    return Place(users.f_code.co_filename, users.f_lineno, scope) if users else NOWHERE
+    if call is not None:
+        module = call.f_locals["self"]
+        known = _latest.get(id(module))
+        if is_exact or not (known and known[2]() is module and _is_outermost(height + known[1])):
+            forget = functools.partial(_latest.pop, id(module))
+            known = _latest[id(module)] = (*_walk(call), weakref.ref(module, forget))
+        scope = known[0]
+    return Place(users.f_code.co_filename, users.f_lineno, scope)

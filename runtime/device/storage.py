@@ -15,6 +15,7 @@ import torch
 from tvmcast.runtime.device import backend, views
 from tvmcast.runtime.device.backend import BackendData, Region
 from tvmcast.runtime.device.nodes import Node, Shape, derived, next_serial, signature_of
+from tvmcast.runtime.device.schemas import the_device
 from tvmcast.runtime.device.views import Layout, Sizes, layout_of
 from tvmcast.runtime.errors import DeviceError, TvmcastError
 
@@ -96,14 +97,20 @@ class Storage:
         content = self.checked_content()
         if content is None or 0 in sizes:
             return undefined(Shape(dtype, tuple(sizes)))
-        if isinstance(content, Pending):
-            if content.node.shape.dtype is dtype:
-                return views.read(self.memory(), sizes, strides, offset)
-            self.trace.run("a tensor was viewed as another dtype")
-            return self._view(sizes, strides, offset, dtype)
-        # The offset stays out of the graph, so that walking through a data set compiles once.
-        leaf = Leaf(Region(content, offset * dtype.itemsize), weakref.ref(self))
-        return views.read(input_node(views.frame(sizes, strides, dtype), leaf), sizes, strides, 0)
+        if type(content) is Pending:
+            node = content.node
+            if node.shape.dtype is not dtype:
+                self.trace.run("a tensor was viewed as another dtype")
+                return self._view(sizes, strides, offset, dtype)
+            steps = views.steps_between(node.shape, content.layout[1], sizes, strides, offset)
+        else:
+            # The offset stays out of the graph, so that walking through a data set compiles once.
+            leaf = Leaf(Region(content, offset * dtype.itemsize), weakref.ref(self))
+            frame, steps = views.steps_from_memory(sizes, strides, dtype)
+            node = Node(frame, payload=leaf)
+        for step in steps:
+            node = Node(step, (node,))
+        return node
 
     def is_filled_by(self, layout: Layout) -> bool:
         sizes, strides, _, dtype = layout
@@ -141,7 +148,7 @@ def give_address(handle: torch.UntypedStorage, storage: Storage) -> None:
     global _next_address
     address = _next_address
     _next_address += (storage.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
-    handle._swap_data_ptr_(_wrap_pointer(address, handle.device, storage.nbytes))  # type: ignore[attr-defined]
+    handle._swap_data_ptr_(_wrap_pointer(address, the_device(), storage.nbytes))  # type: ignore[attr-defined]
     handle._tvmcast = storage  # type: ignore[attr-defined]
 
 
@@ -160,28 +167,39 @@ def point_at(
     op._handle.redispatch_boxed(_CPU, tensor, handle, offset, sizes, strides)
 
 
-def allocate(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> tuple[torch.Tensor, Storage]:
-    is_plain = strides == views.row_major(sizes)
-    tensor = _create_tensor(sizes, dtype)
-    storage = Storage((tensor.numel() if is_plain else views.span(sizes, strides)) * dtype.itemsize)
-    handle = tensor.untyped_storage()
-    give_address(handle, storage)
-    if not is_plain:
-        point_at(tensor, handle, 0, sizes, strides)
-    return tensor, storage
+class Blank:
+    """Makes tensors of one layout, each with a storage of its own."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = sizes, strides, _, dtype = layout
+        self._is_row_major = strides == views.row_major(sizes)
+        self.nbytes = views.span(sizes, strides) * dtype.itemsize
+
+    def holding(self, node: Node | None = None, trace: Any = None) -> torch.Tensor:
+        layout = sizes, strides, _, dtype = self.layout
+        tensor, storage = _create_tensor(sizes, dtype), Storage(self.nbytes)
+        handle = tensor.untyped_storage()
+        give_address(handle, storage)
+        if not self._is_row_major:
+            point_at(tensor, handle, 0, sizes, strides)
+        if node is not None and self.nbytes:
+            storage.content, storage.views[layout] = Pending(node, layout), node
+            storage.trace = trace
+            trace.add(storage)
+        return tensor
 
 
 def note_use(tensor: torch.Tensor) -> None:
     """Work on a parameter alone is worth keeping."""
-    if torch.nn.Parameter in type(tensor).__mro__:
+    if issubclass(type(tensor), torch.nn.Parameter):
         storage_of(tensor).is_weight = True
 
 
-def read(tensor: torch.Tensor, layout: Layout | None = None) -> Node:
+def read(tensor: torch.Tensor) -> Node:
     storage = storage_of(tensor)
     if not storage.is_weight and type(tensor) is not torch.Tensor:
         note_use(tensor)
-    node = storage.read(layout or layout_of(tensor))
+    node = storage.read(layout_of(tensor))
     return derived(aten.neg.default, node.shape, [node]) if tensor.is_neg() else node
 
 

@@ -120,10 +120,10 @@ class Trace:
         self._ops.append(key)
         if torch._C._current_graph_task_id() != -1:
             self._has_backward = True
-        load = max(len(self._ops) / MOST_OPS, self._uploaded / MOST_UPLOADED_BYTES)
-        if load >= 1:
+        if len(self._ops) >= MOST_OPS or self._uploaded >= MOST_UPLOADED_BYTES:
             if not self._is_full:
                 self._choose_landmark()
+            load = max(len(self._ops) / MOST_OPS, self._uploaded / MOST_UPLOADED_BYTES)
             if key == self._landmark or self._landmark is None or load >= 2:
                 self.run("the pending graph reached its size limit")
 

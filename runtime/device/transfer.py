@@ -8,7 +8,7 @@ import torch
 from tvmcast.runtime.device import backend, trace, views
 from tvmcast.runtime.device.backend import BackendData, Region
 from tvmcast.runtime.device.nodes import Node, Shape
-from tvmcast.runtime.device.storage import Leaf, allocate, input_node, is_computable, storage_of
+from tvmcast.runtime.device.storage import Blank, Leaf, input_node, is_computable, storage_of
 from tvmcast.runtime.device.views import Layout, layout_of
 
 
@@ -70,6 +70,6 @@ def from_host(source: torch.Tensor) -> torch.Tensor:
     sizes, strides = tuple(source.shape), source.stride()
     with trace.lock:
         dense = strides if views.is_dense(sizes, strides) else views.row_major(sizes)
-        tensor, _ = allocate(sizes, dense, source.dtype)
+        tensor = Blank((sizes, dense, 0, source.dtype)).holding()
     fill_from_host(tensor, source)
     return tensor

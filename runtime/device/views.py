@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tvmcast.runtime.device.nodes import Node, Shape, derived
+from tvmcast.runtime.device.nodes import Node, Shape, Signature, derived, signature_of
 
 aten = torch.ops.aten
 Sizes = tuple[int, ...]
@@ -123,8 +123,7 @@ def _sliced(node: Node, cut: _Cut) -> Node:
     return derived(aten.slice.Tensor, Shape(node.shape.dtype, tuple(sizes)), [node], *cut)
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def frame(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> Shape:
+def _frame(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> Shape:
     """The shape in which to pass a view's memory to a graph, from its first element on.
 
     It may end beyond the storage, where the view never reads.
@@ -136,7 +135,7 @@ def frame(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> Shape:
     return Shape(dtype, (whole if _as_slices(whole, sizes, strides, 0) else reach,))
 
 
-def read(memory: Node, sizes: Sizes, strides: Sizes, offset: int) -> Node:
+def _read(memory: Node, sizes: Sizes, strides: Sizes, offset: int) -> Node:
     """The view of `memory`, whose row-major elements are a storage's."""
     total = memory.shape.numel
     if strides == row_major(sizes) and math.prod(sizes) == total:
@@ -148,6 +147,28 @@ def read(memory: Node, sizes: Sizes, strides: Sizes, offset: int) -> Node:
     grid, cuts = slices
     chosen = functools.reduce(_sliced, cuts, reshaped(memory, grid)) if cuts else memory
     return from_memory_order(chosen, sizes, strides)
+
+
+def _steps_to(node: Node) -> tuple[Signature, ...]:
+    return (*_steps_to(node.operands[0]), node.signature) if node.operands else ()
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def steps_between(
+    value: Shape, value_strides: Sizes, sizes: Sizes, strides: Sizes, offset: int
+) -> tuple[Signature, ...]:
+    """The ops that lead from the tensor that fills a storage to a view of that storage."""
+    memory = in_memory_order(Node(signature_of("input", value)), value_strides)
+    return _steps_to(_read(memory, sizes, strides, offset))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def steps_from_memory(
+    sizes: Sizes, strides: Sizes, dtype: torch.dtype
+) -> tuple[Signature, tuple[Signature, ...]]:
+    """The graph input that a view's memory is, and the ops that lead from it to the view."""
+    frame = signature_of("input", _frame(sizes, strides, dtype))
+    return frame, _steps_to(_read(Node(frame), sizes, strides, 0))
 
 
 def _spliced(whole: Node, part: Node, cuts: Sequence[_Cut]) -> Node:
