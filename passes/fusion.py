@@ -23,6 +23,7 @@ from tvmcast.runtime.symbolic import Shape
 TAKE_EPILOGUES = frozenset({"gemm", "conv", "pool", "attention"})
 _READ_ONCE = frozenset({"reshape", "permute", "slice", "pad", "concat", "check", "scan", "scatter"})
 _INLINED = ops.ELEMENTWISE | {"pad", "concat", "gather"}
+_ONE_STEP = frozenset({"add", "sub", "mul", "neg"})
 _MAX_OPS = 96
 
 Rows = tuple[Shape, Shape]
@@ -80,6 +81,7 @@ class _Partition:
         self.stored = set(graph.results)
         self._anchors: dict[Node, Node | Rows] = {}
         self._sizes: Counter[Node] = Counter()
+        self._uses = graph.use_counts()
         self._after_reduction: dict[Node, set[Rows]] = defaultdict(set)
         order = graph.nodes()
         for node in order:
@@ -102,6 +104,16 @@ class _Partition:
                 for position, operand in enumerate(node.args):
                     readers[operand].add((root, _operand_access(node, position, access)))
 
+    def _is_cheaper_repeated(self, node: Node) -> bool:
+        """Whether it is one step from a value that other ops read too, which is likely stored."""
+        whole = {arg for arg in node.args if arg.numel == node.numel}
+        if node.op not in _ONE_STEP or len(whole) != 1:
+            return False
+        (source,) = whole
+        while source.op == "reshape" and self._uses[source] == 1:
+            source = source.args[0]
+        return self._uses[source] > max(1, node.args.count(source))
+
     def _joins(self, node: Node, contexts: set[tuple[Node, _Access]]) -> bool:
         roots = {root for root, _ in contexts}
         accesses = {access for _, access in contexts}
@@ -111,6 +123,8 @@ class _Partition:
             return False
         widens = node.op == "cast" and node.args[0].dtype in HALVES and node.dtype == "float32"
         if _is_free(node) or (widens and _MANY not in accesses):
+            return True
+        if len(roots) > 1 and accesses == {_SAME} and self._is_cheaper_repeated(node):
             return True
         if len(roots) > 1 or _MANY in accesses:
             return False

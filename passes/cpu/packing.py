@@ -15,7 +15,7 @@ from tvmcast.passes.cpu import winograd
 from tvmcast.passes.cpu.machine import Machine
 from tvmcast.passes.graph import Graph, Node
 from tvmcast.passes.indexing import stride
-from tvmcast.runtime.dtypes import widened
+from tvmcast.runtime.dtypes import ITEMSIZE, widened
 from tvmcast.runtime.symbolic import ceildiv, estimate, product
 
 _LARGEST_FUSED_HEAD = 512
@@ -23,6 +23,7 @@ _LARGEST_FUSED_HEAD = 512
 _MOST_STRIDED_PASSES = 2
 # From this length on, a head's keys and values are streamed, so they should be contiguous.
 _LONG = 384
+_BAND = 16
 
 
 def _widen(x: Node) -> Node:
@@ -117,12 +118,26 @@ def _pack_recurrent(node: Node, _: bool, machine: Machine) -> Node:
     return node.with_args(inputs, ops.copy(panels), bias, state)
 
 
+def _pack_reduce(node: Node, _: bool, machine: Machine) -> Node:
+    """Sums the columns of a large tensor in bands of rows first, which are read in order."""
+    (x,), combine, axes = node.args, node.attrs["combine"], node.attrs["axes"]
+    rows, columns = product(x.shape[: axes[-1] + 1]), product(x.shape[axes[-1] + 1 :])
+    if combine != "add" or node.numel != columns or not isinstance(x.numel, int):
+        return node
+    is_large = x.numel * ITEMSIZE[x.dtype] > machine.level2_bytes and estimate(rows) > 4 * _BAND
+    if not is_large or estimate(rows) % _BAND or at_most(columns, machine.lanes(x.dtype)):
+        return node
+    bands = ops.reduce("add", ops.reshape(x, [rows // _BAND, _BAND, columns]), [1])
+    return ops.reshape(ops.reduce("add", bands, [0]), node.shape)
+
+
 _PACKERS: dict[str, Callable[[Node, bool, Machine], Node]] = {
     "matmul": _pack_matmul,
     "conv": _pack_conv,
     "pool": _pack_pool,
     "attention": _pack_attention,
     "recurrent": _pack_recurrent,
+    "reduce": _pack_reduce,
 }
 
 

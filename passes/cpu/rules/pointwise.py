@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from tvmcast.passes import ops
+from tvmcast.passes.contraction import at_most
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.cpu.rules import transpose
 from tvmcast.passes.graph import Node
@@ -10,6 +12,7 @@ from tvmcast.runtime.symbolic import Shape, ceildiv, estimate, product, unflatte
 
 _BLOCK = 1024
 _ROW_COST = 4
+_SHORT_ROW, _BAND = 64, 8
 
 
 def positions(
@@ -26,6 +29,30 @@ def positions(
         start = at[along.start] * _BLOCK
         for column in kernel.vectors(length, start, None if blocks == 1 else _BLOCK, chains):
             yield (*at[: along.start], *unflatten(column, inner), *at[along.start + 1 :])
+
+
+def _swapped_axis(kernel: Kernel, shape: Shape) -> int | None:
+    """The axis along which short rows are neighbours in the operand, if not so in the result."""
+    last = len(shape) - 1
+    is_short = last > 1 and at_most(shape[last], _SHORT_ROW) and divides(kernel.lanes, shape[last])
+    for node in reversed(kernel.nodes) if is_short else ():
+        if node.op == "permute" and node.shape == shape and node.attrs["axes"][last] == last:
+            axis: int = node.attrs["axes"].index(last - 1)
+            return axis if axis != last - 1 and shape[axis] != 1 else None
+    return None
+
+
+def _in_bands(kernel: Kernel, shape: Shape, swapped: int) -> Iterator[Shape]:
+    """Visits a few rows at a time all the way along `swapped`, so both sides move in long runs."""
+    *outer, rows, length = shape
+    split = (*ops.replaced(outer, swapped, 1), ceildiv(rows, _BAND), shape[swapped])
+    with kernel.shared(product(split), ceildiv(product(shape), kernel.lanes) * 4) as task:
+        *at, band, place = unflatten(task, split)
+        first = kernel.size(band * _BAND)
+        with kernel.loop(first, (first + _BAND).at_most(kernel.size(rows))) as step:
+            row = kernel.index(step, rows)
+            for column in kernel.vectors(length):
+                yield (*ops.replaced(at, swapped, place), row, column)
 
 
 def cheapest(
@@ -72,6 +99,10 @@ def fill(kernel: Kernel, source: Node) -> None:
     choices = trailing_axes(shape, 0, kernel.lanes)
     if runs := transpose.choose(kernel, source, choices):
         transpose.emit(kernel, source, *runs)
+        return
+    if (swapped := _swapped_axis(kernel, shape)) is not None:
+        for index in _in_bands(kernel, shape, swapped):
+            kernel.store(index, kernel.value(source, index))
         return
     if estimate(product(shape[choices[0].start :])) < kernel.lanes:
         choices += [range(run.start, run.start + 1) for run in choices[1:]]
