@@ -129,11 +129,13 @@ class _DeviceProgram:
         return function
 
 
-class CpuBackend:
+class BaseBackend:
+    """What does not depend on the hardware."""
+
     dtypes = frozenset(getattr(torch, name) for name in ITEMSIZE)
 
     def __init__(self, target: AnyTarget) -> None:
-        self.device, self._target, self._scratch = BackendDevice(target.name), target, Scratch()
+        self.device, self._target = BackendDevice(target.name), target
 
     def default_policy(self, dtype: torch.dtype) -> Policy:
         """Under `torch.autocast`, 16-bit dtypes are visible, so they are CUDA's on any hardware."""
@@ -145,6 +147,12 @@ class CpuBackend:
         except NotLowered as error:
             return next(iter(error.reasons.values()))
         return None
+
+
+class CpuBackend(BaseBackend):
+    def __init__(self, target: AnyTarget) -> None:
+        super().__init__(target)
+        self._scratch = Scratch()
 
     def compile(self, computation: Computation) -> Any:
         return _DeviceProgram(computation, self._target, self._scratch)

@@ -24,8 +24,9 @@ def device(target: str | tvm.target.Target | None = None) -> torch.device:
         chosen = targets.resolve(target or "llvm")
         if not backend.is_set():
             chosen.require_runnable()
-            is_gpu = isinstance(chosen, targets.GpuTarget)
-            hardware = GpuBackend(chosen) if is_gpu else CpuBackend(chosen)  # type: ignore[arg-type]
+            hardware = (
+                GpuBackend(chosen) if isinstance(chosen, targets.GpuTarget) else CpuBackend(chosen)
+            )
             registration.register(hardware, support.device_identity())
         elif target is not None and chosen.name != (first := backend.current().device.target):
             raise DeviceError(f"the tvm device already runs on {first}, for the whole process")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tvmcast._backend import CpuBackend, Pool, host_bytes, lowered, packed_numbers, weight_sources
+from tvmcast._backend import BaseBackend, Pool, host_bytes, lowered, packed_numbers, weight_sources
 from tvmcast._program import Program
 from tvmcast._progress import ProgressBar
 from tvmcast.compiler.targets import GpuTarget
@@ -44,7 +44,7 @@ class GpuData:
             self._pool.give_back(self.block, self.nbytes)
 
 
-class GpuBackend(CpuBackend):
+class GpuBackend(BaseBackend):
     def __init__(self, target: GpuTarget) -> None:
         super().__init__(target)
         self._kind = target.kind

@@ -55,7 +55,10 @@ class CpuTarget:
 
     def on_host(self) -> "CpuTarget":
         """A target that runs here, with this one's tiles and layouts."""
-        return self if self.obstacle is None else replace(_named("llvm"), machine=self.machine)
+        if self.obstacle is None:
+            return self
+        dot = self.machine.bfloat16_dot and "emulated"
+        return replace(_named("llvm"), machine=replace(self.machine, bfloat16_dot=dot))
 
     def require_runnable(self) -> None:
         if self.obstacle is not None:
@@ -124,6 +127,14 @@ def _host_caches() -> dict[str, int]:
     return sizes
 
 
+def _bfloat16_dot(features: set[str]) -> str | None:
+    """Intel's CPUs have the x86 instruction too, but it is slower there than float32. Only AMD's
+    have SSE4a."""
+    return (
+        "avx512" if {"avx512bf16", "sse4a"} <= features else "neon" if "bf16" in features else None
+    )
+
+
 def _describe(name: str, options: dict[str, object], caches: dict[str, int]) -> CpuTarget:
     target = Target({"kind": "llvm", **options})
     architecture = str(options.get("mtriple") or codegen.llvm_get_system_triple()).split("-")[0]
@@ -138,7 +149,10 @@ def _describe(name: str, options: dict[str, object], caches: dict[str, int]) -> 
         obstacle = f"it is for {architecture}, and this machine is {platform.machine()}"
     elif lacking and name != "llvm":
         obstacle = f"this CPU lacks {', '.join(lacking)}"
-    machine, hosted = Machine(*vectors, **caches), target.with_host(target)
+    machine, hosted = (
+        Machine(*vectors, **caches, bfloat16_dot=_bfloat16_dot(features)),
+        target.with_host(target),
+    )
     return CpuTarget(name, hosted, machine, architecture, frozenset(features), obstacle)
 
 

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from checks import assert_same
 from torch import nn
+from tvm.target import Target
 
 import tvmcast
 from tvmcast._cli import main
@@ -132,19 +134,15 @@ def test_a_bundle_runs_with_only_numpy(command):
     np.testing.assert_allclose(np.load("out.npy"), expected(), atol=1e-5)
 
 
-@pytest.mark.parametrize("target", ["llvm:x86-64-v2", "llvm:aarch64"])
-def test_the_c_example_runs_a_bundle(command, target):
+def c_example(command, is_aarch64):
+    """Bundles m.tvmcast, and returns a function that runs it from C and gives its complaints."""
     compiler, emulator, packages = "cc", [], []
-    if target == "llvm:aarch64":
+    if is_aarch64:
         compiler, emulator = (
             "aarch64-linux-gnu-gcc",
             ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"],
         )
         packages = ["--packages", AARCH64_PACKAGES]
-        if not (shutil.which(compiler) and shutil.which(emulator[0]) and AARCH64_PACKAGES.exists()):
-            reason = "needs qemu-user, g++-aarch64-linux-gnu and `make build/aarch64`"
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    command("compile", "networks:with_example", "-o", "m.tvmcast", "--target", target, *DYNAMIC)
     command("bundle", "m.tvmcast", "-o", "bundle", *packages)
     os.chdir("bundle")
     flags = "-Wall -Werror -Itvm_ffi/include -Ltvm_ffi/lib -ltvm_ffi -ldl"
@@ -156,6 +154,40 @@ def test_the_c_example_runs_a_bundle(command, target):
         arguments = [*emulator, "./run", *map(str, ids.shape), "ids.raw", "out.raw"]
         return subprocess.run(arguments, capture_output=True, text=True, timeout=120).stderr
 
+    return run
+
+
+def require_aarch64_tools():
+    tools = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+    if not (all(map(shutil.which, tools)) and AARCH64_PACKAGES.exists()):
+        reason = "needs qemu-user, g++-aarch64-linux-gnu and `make build/aarch64`"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def test_arms_bfloat16_dot_products_give_pytorchs_values(command):
+    require_aarch64_tools()
+    table, weight = torch.randn(30, 46).bfloat16(), torch.randn(46, 70).bfloat16()
+
+    def model(ids):
+        return (table[ids] @ weight).float()
+
+    ids = torch.from_numpy(IDS)
+    target = Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon", "+bf16"]})
+    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    compiled = tvmcast.compile(model, (ids,), target=target, dynamic_shapes=(sizes,))
+    assert "bfdot" in compiled.source("asm")
+    compiled.save("m.tvmcast")
+    assert c_example(command, is_aarch64=True)(IDS) == ""
+    actual = torch.from_numpy(np.fromfile("out.raw", "f4"))
+    assert_same(actual.bfloat16(), model(ids).ravel().bfloat16())
+
+
+@pytest.mark.parametrize("target", ["llvm:x86-64-v2", "llvm:aarch64"])
+def test_the_c_example_runs_a_bundle(command, target):
+    if is_aarch64 := target == "llvm:aarch64":
+        require_aarch64_tools()
+    command("compile", "networks:with_example", "-o", "m.tvmcast", "--target", target, *DYNAMIC)
+    run = c_example(command, is_aarch64)
     assert run(IDS) == ""
     np.testing.assert_allclose(np.fromfile("out.raw", "f4"), expected().ravel(), atol=1e-5)
     assert "index out of range" in run(IDS + 30) and "outside" in run(np.tile(IDS, 3))

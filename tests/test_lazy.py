@@ -129,3 +129,21 @@ def test_generation_gives_the_cpus_tokens_and_stops_compiling(device, download):
         assert torch.equal(generate(count, cache_implementation="static"), expected[:, : 6 + count])
         needed.append(graphs_needed())
     assert needed[1] <= needed[0] and not tvmcast.metrics().fallbacks
+
+
+def test_an_op_is_named_by_the_model_that_ran_it(device):
+    layer, x = nn.ReLU(), torch.ones(2).to(device)
+    inner = nn.Sequential(nn.Identity(), layer)
+    for model, path in ((inner, "1"), (inner, "1"), (nn.Sequential(inner), "0.1"), (inner, "1")):
+        assert f"in module '{path}' at {__file__}" in repr(tvmcast.pending(model(x)))
+
+
+def test_batch_norm_sees_new_statistics_and_checks_them(device):
+    model, x = nn.BatchNorm1d(5), randn(6, 5)
+    ours = copy.deepcopy(model).to(device)
+    with torch.no_grad():
+        for is_training in (False, True, False):
+            assert_same(ours.train(is_training)(x.to(device)).cpu(), model.train(is_training)(x))
+        one = torch.ones(1).to(device)
+        with pytest.raises(RuntimeError, match="should contain 5 elements"):
+            torch.nn.functional.batch_norm(x.to(device), one, one)

@@ -45,6 +45,15 @@ def test_a_residual_block_is_one_kernel_with_no_layout_change_between_blocks():
     assert not any("mul" in name for name in many), "batch norm's scale is in the weights"
 
 
+def test_a_value_one_step_from_a_stored_one_is_not_stored():
+    def model(x):
+        total = x.cumsum(0)
+        half = total * 0.5
+        return half.sin(), half.cos() + total
+
+    assert len(kernels(check(model, randn(8, 8)))) == 3
+
+
 def test_spelled_out_attention_is_fused():
     def model(q, k, v, mask):
         return (q @ k.transpose(-1, -2) / 4 + mask).softmax(-1) @ v

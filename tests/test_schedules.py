@@ -1,12 +1,14 @@
 """Every schedule rule, at sizes that do not divide its tiles, for each vector width."""
 
+import dataclasses
 import re
 
 import pytest
 import torch
-from checks import check
+from checks import assert_same, check
 from torch import nn, randn
 from torch.nn import functional as F
+from tvm.target import Target
 
 import tvmcast
 from tvmcast.compiler import targets
@@ -23,6 +25,7 @@ CASES = {
     "streamed rows": (lambda: nn.Sequential(nn.Linear(1031, 75), nn.Tanh()), (3, 1031)),
     "grouped panels": (lambda: nn.Sequential(nn.Linear(19, 187), nn.GELU()), (1021, 19)),
     "side by side": (lambda: lambda x: (x.tanh(), x.softmax(1), x[:, :59].exp()), (5, 2107)),
+    "bands": (lambda: lambda a, b: (a @ b, b.sum(0)), (9, 304), (304, 471)),
     "one column": (lambda: nn.Linear(259, 1), (33, 259)),
     "batched matmul": (lambda: torch.matmul, (2, 1, 19, 33), (3, 33, 21)),
     "transposed matmul": (lambda: lambda a, b: a.t() @ b.t(), (45, 70), (37, 45)),
@@ -87,3 +90,33 @@ def test_tiles_use_the_targets_vectors(target, instruction):
     model, x = build("linear")
     assembly = tvmcast.compile(model.eval(), (x,), target=target).source("asm")
     assert len(re.findall(instruction, assembly)) > 20
+
+
+PAIRED = {
+    "linear": (lambda: nn.Linear(3002, 70), (37, 3002)),
+    "matrix-vector": (lambda: nn.Linear(518, 101), (1, 518)),
+    "strided operands": (lambda: lambda a, b: a.mT @ b.mT, (3, 46, 19), (3, 37, 46)),
+    "grouped convolution": (lambda: nn.Conv2d(12, 18, 3, 2, 1, groups=3), (2, 12, 11, 9)),
+}
+
+
+@pytest.mark.parametrize("case", PAIRED)
+def test_bfloat16_goes_in_pairs_where_the_cpu_has_dot_products(case, monkeypatch):
+    """With the instruction itself if this CPU has it, and else with two multiply-adds."""
+    host = targets.host()
+    dot = host.machine.bfloat16_dot or "emulated"
+    paired = dataclasses.replace(host, machine=dataclasses.replace(host.machine, bfloat16_dot=dot))
+    monkeypatch.setattr(targets, "_named", lambda _: paired)
+    make, *shapes = PAIRED[case]
+    model, inputs = make(), tuple(randn(shape).bfloat16() for shape in shapes)
+    model = model.bfloat16().eval() if isinstance(model, nn.Module) else model
+    compiled = tvmcast.compile(model, inputs)
+    assert 'dtype="int32"' in compiled.source("fused")
+    assert_same(compiled(*inputs), model(*inputs).detach())
+
+
+@pytest.mark.parametrize(("cpu", "pays"), [("znver4", True), ("sapphirerapids", False)])
+def test_x86_dot_products_are_used_where_they_pay(cpu, pays):
+    target = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
+    model, x = nn.Linear(64, 100).bfloat16().eval(), randn(40, 64).bfloat16()
+    assert ("vdpbf16ps" in tvmcast.compile(model, (x,), target=target).source("asm")) == pays

@@ -18,6 +18,8 @@ class Kernel(Evaluator):
         heavy = (n.dtype for n in graph.nodes() if n.op in ("gemm", "attention", "recurrent"))
         super().__init__(graph, machine.lanes(next(heavy, "float32")))
         self.machine = machine
+        self.imported = ""
+        """LLVM IR that defines what the kernel calls."""
         address, self._call = self.parameter("table"), self.parameter("call")
         self._table = self.memory("words", address, "int64")
         self.take_arguments(lambda name: self._table.load(self.parameter(f"{name}_at")))

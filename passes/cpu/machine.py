@@ -12,6 +12,8 @@ class Machine:
     registers: int
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
+    bfloat16_dot: str | None = None
+    """How pairs of bfloat16 are multiplied, if that pays: "avx512", "neon" or "emulated"."""
 
     def lanes(self, dtype: str) -> int:
         """How many elements a kernel that computes in `dtype` handles at once."""

@@ -3,6 +3,7 @@
 Matmul and convolution both become `gemm(a, panels)`. `a` is a view [batch, rows, outer, inner]
 whose last two axes are summed over, which for a convolution is its windows, never copied.
 `panels` is [batch, panel, outer * inner, width], so that a register tile reads it in one stream.
+For a CPU's bfloat16 dot products, `a` has a last axis of 2 and the panels hold such pairs as int32.
 Packing is ordinary ops on the right operand: when that is a weight, they end up in `prepare`.
 """
 
@@ -15,6 +16,7 @@ from tvmcast.passes.cpu import winograd
 from tvmcast.passes.cpu.machine import Machine
 from tvmcast.passes.graph import Graph, Node
 from tvmcast.passes.indexing import stride
+from tvmcast.passes.tir.loops import divides
 from tvmcast.runtime.dtypes import ITEMSIZE, widened
 from tvmcast.runtime.symbolic import ceildiv, estimate, product
 
@@ -38,21 +40,37 @@ def _regular(x: Node, *axes: int) -> Node:
     return x if all(stride(x, axis) is not None for axis in axes) else ops.copy(x)
 
 
+def _goes_in_pairs(a: Node, b: Node, machine: Machine) -> bool:
+    is_narrow = a.dtype == b.dtype == "bfloat16"
+    return is_narrow and machine.bfloat16_dot is not None and divides(2, a.shape[-1])
+
+
+def _as_pairs(b: Node) -> Node:
+    """Each two rows of bfloat16 as one row of int32."""
+    rows = (ops.narrow(b, 1, half, b.shape[1] // 2, 2) for half in (0, 1))
+    low, high = (ops.bitcast(ops.cast(x, "float32"), "int32") for x in rows)
+    return ops.apply("or", ops.apply("and", ops.apply("shr", low, 16), 0xFFFF), high)
+
+
 def _gemm(a: Node, b: Node, machine: Machine, interleaved: bool = False) -> Node:
     """[batch, rows, outer, inner] by [batch, depth, columns].
 
     The result is [batch, rows, columns], or [rows, batch, columns] if it is `interleaved`.
     """
+    lanes, is_paired = machine.lanes(b.dtype), _goes_in_pairs(a, b, machine)
+    b = _as_pairs(b) if is_paired else b
     batch, depth, columns = b.shape
-    lanes = machine.lanes(b.dtype)
     width = machine.tile_vectors(columns, lanes) * lanes
     count = ceildiv(columns, width)
     split = ops.reshape(ops.pad_axis(b, 2, 0, count * width), [batch, depth, count, width])
     panels = ops.copy(ops.permute(split, [0, 2, 1, 3]))
     leading = (a.shape[1], batch) if interleaved else (batch, a.shape[1])
-    a = _regular(a, 3)
-    if not at_most(count, _MOST_STRIDED_PASSES) and not at_most(stride(a, 3) or 0, lanes * 8):
-        a = ops.copy(a)
+    if is_paired:
+        a = ops.reshape(_dense_channels(a), (*a.shape[:3], a.shape[3] // 2, 2))
+    else:
+        a = _regular(a, 3)
+        if not at_most(count, _MOST_STRIDED_PASSES) and not at_most(stride(a, 3) or 0, lanes * 8):
+            a = ops.copy(a)
     return ops.make("gemm", [a, panels], (*leading, columns), interleaved=interleaved)
 
 
@@ -78,7 +96,9 @@ def _pack_conv(node: Node, is_weight: bool, machine: Machine) -> Node:
         return winograd.convolve(node, lambda a, b: _gemm(a, b, machine))
     if contraction.is_depthwise(node):
         return node.with_args(_dense_channels(x), ops.copy(weight))
-    windows, b = contraction.windows(node.with_args(_widen(x), weight), _dense_channels)
+    in_pairs = _goes_in_pairs(x, weight, machine) and divides(2, weight.shape[-2])
+    x = x if in_pairs else _widen(x)
+    windows, b = contraction.windows(node.with_args(x, weight), _dense_channels)
     leading, depths = (b.shape[0], product(node.shape[:-1])), weight.shape[:-1]
     # The innermost loop takes as many of the summed axes as are evenly spaced in memory.
     for outer in range(len(depths)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.cpu.machine import Machine
@@ -38,5 +38,8 @@ def schedule(name: str, graph: Graph, machine: Machine) -> tirx.PrimFunc:
     if kernel.root.numel != 0:
         anchor = kernel.find(*RULES)
         (RULES[anchor.op] if anchor else pointwise.schedule)(kernel)
-    function = tirx.PrimFunc(kernel.parameters, kernel.scopes[0].body())
+    body = kernel.scopes[0].body()
+    if kernel.imported:
+        body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(kernel.imported), body)
+    function = tirx.PrimFunc(kernel.parameters, body)
     return function.with_attr({"global_symbol": name, "tvmcast.parallel": kernel.is_parallel})

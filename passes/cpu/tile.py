@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tvmcast.passes.cpu import pairs
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.tir.code import Buffer, Value, Variable
 
@@ -23,7 +24,9 @@ class Tile:
         for row, cells in enumerate(self.cells):
             scalar = scalar_of_row(row)
             for cell, vector in zip(cells, vectors):
-                cell.set(self._kernel.fma(scalar, vector, cell.get()))
+                total = cell.get()
+                multiply_add = Kernel.fma if vector.dtype == total.dtype else pairs.dot
+                cell.set(multiply_add(self._kernel, scalar, vector, total))
 
     def add(self, other: "Tile") -> None:
         for ours, theirs in zip(self.cells, other.cells):

@@ -12,13 +12,14 @@ read as several streams, which the CPU's own prefetcher follows far faster than 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tvmcast.passes.cpu import pairs
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.cpu.machine import Machine, even_rows
 from tvmcast.passes.cpu.tile import Tile
 from tvmcast.passes.graph import Node
 from tvmcast.passes.tir import elementwise
 from tvmcast.passes.tir.code import Buffer, Value, Variable
-from tvmcast.runtime.dtypes import HALVES, ITEMSIZE
+from tvmcast.runtime.dtypes import HALVES, ITEMSIZE, widened
 from tvmcast.runtime.symbolic import Size, ceildiv, estimate, flatten, minimum, product, unflatten
 
 _CACHE_LINE = 64
@@ -61,25 +62,32 @@ def _even_step(extent: Size, most: int) -> int:
 
 
 def _choose_blocking(a: Node, panels: Node, lanes: int, machine: Machine) -> _Blocking:
-    batches, rows, outer, inner = a.shape
-    count, width, item = panels.shape[1], estimate(panels.shape[3]), ITEMSIZE[a.dtype]
+    batches, rows, outer, inner = a.shape[:4]
+    count, width, item = panels.shape[1], estimate(panels.shape[3]), ITEMSIZE[widened(a.dtype)]
     tile_rows = even_rows(rows, machine.tile_rows(width // lanes))
     slab_depth = min(machine.level2_bytes // 4, _LARGEST_SLAB) // (width * item)
     slab_inner = _even_step(inner, slab_depth)
     slab_outer = _even_step(outer, slab_depth // slab_inner) if slab_inner == inner else 1
-    depth = estimate(outer * inner)
+    depth = max(estimate(outer * inner), 1)
     block_rows = machine.level2_bytes // 2 // (depth * item)
     block_rows = min(max(block_rows, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
     group = 1
     if isinstance(count, int) and (slab_outer, slab_inner) == (outer, inner):
         if count * depth <= slab_depth:
             # All the weights stay in the cache, so more blocks read no more memory.
-            needed = -(-_FEWEST_TASKS // estimate(batches))
+            needed = -(-_FEWEST_TASKS // max(estimate(batches), 1))
             block_rows = min(block_rows, max(estimate(rows) // needed, tile_rows))
         tasks = estimate(batches * ceildiv(rows, block_rows)) * count
         most = min(slab_depth // depth, _MOST_GROUPED_COLUMNS // width, tasks // _FEWEST_TASKS)
         group = next((size for size in range(most, 0, -1) if count % size == 0), 1)
     return _Blocking(tile_rows, -(-block_rows // tile_rows), (slab_outer, slab_inner), group)
+
+
+def _left(kernel: Kernel, a: Node, index: tuple[Size, ...]) -> Value:
+    """An element of the left operand, or a pair of them."""
+    if a.rank == len(index):
+        return kernel.value(a, index)
+    return pairs.join(*(kernel.value(a, (*index, half)) for half in (0, 1)))
 
 
 def _weights(kernel: Kernel, panels: Node, base: Value) -> Reader:
@@ -110,7 +118,7 @@ class _Task:
         self.kernel, self.anchor, self.blocking = kernel, anchor, blocking
         self.batch, self.panel = batch, panel
         self.a, self.panels = anchor.args
-        self.rows, self.depths = self.a.shape[1], self.a.shape[2:]
+        self.rows, self.depths = self.a.shape[1], self.a.shape[2:4]
         self.width = estimate(self.panels.shape[3])
         self.span = self.width * blocking.group
         self.tiles = ceildiv(self.rows, blocking.tile_rows)
@@ -146,21 +154,21 @@ class _Task:
         row = (self.batch * panels + self.panel) * depth + starts[0] * self.depths[1] + starts[1]
         return _Slab(number, starts, counts, self.kernel.size(row * self.width))
 
-    def _widening(self, slab: _Slab, widened: Buffer) -> Reader:
+    def _widening(self, slab: _Slab, wide: Buffer) -> Reader:
         def read(offset: Value) -> Value:
             vector = _weights(self.kernel, self.panels, slab.base)(offset)
-            widened.store(offset, vector)
+            wide.store(offset, vector)
             return vector
 
         return read
 
     def emit(self, first: Value, stop: Value) -> None:
         kernel = self.kernel
-        widened = None
+        wide = None
         if self.panels.dtype in HALVES:
             # The first tile widens the slab for the others.
             size = estimate(product(self.blocking.slab)) * self.span
-            widened = kernel.scratch(self.anchor.dtype, size)
+            wide = kernel.scratch(self.anchor.dtype, size)
         with kernel.each(product(self.slabs)) as number:
             slab = self._slab(number)
             is_last = kernel.size(product(self.slabs) - 1 - number).equals(0)
@@ -168,14 +176,14 @@ class _Task:
                 place, (row, height) = (tile - first, stop - first), self._rows_of(tile)
                 for rows in self._heights():
                     with kernel.when(height.equals(rows)):
-                        if widened is None:
+                        if wide is None:
                             stored = _weights(kernel, self.panels, slab.base)
                             self._multiply(slab, row, rows, place, stored)
                             continue
                         with kernel.when(place[0].equals(0)):
-                            self._multiply(slab, row, rows, place, self._widening(slab, widened))
+                            self._multiply(slab, row, rows, place, self._widening(slab, wide))
                         with kernel.when(place[0] > 0):
-                            self._multiply(slab, row, rows, place, widened.vectors(kernel.lanes))
+                            self._multiply(slab, row, rows, place, wide.vectors(kernel.lanes))
                 with kernel.when(is_last), kernel.loop(0, height) as step:
                     at = (self.batch, kernel.index(row + step, self.rows), self.panel * self.width)
                     start = place[0] * self.sums_step + step * self.span
@@ -229,7 +237,7 @@ class _Task:
                 fetch()
                 at = (slab.starts[0] + outer, slab.starts[1] + inner)
                 tile.accumulate(
-                    lambda r: kernel.value(self.a, (self.batch, first + r, *at)), vectors
+                    lambda r: _left(kernel, self.a, (self.batch, first + r, *at)), vectors
                 )
             tile.spill(self.sums, start, self.span)
 
@@ -237,7 +245,7 @@ class _Task:
 def _stream(kernel: Kernel, anchor: Node, batch: Size, panel: Size) -> None:
     """One panel against a single tile of rows."""
     a, panels = anchor.args
-    (_, rows, outers, inners), (_, count, depth, _) = a.shape, panels.shape
+    (_, rows, outers, inners, *_), (_, count, depth, _) = a.shape, panels.shape
     rows, width, lanes = estimate(rows), estimate(panels.shape[3]), kernel.lanes
     read = _weights(kernel, panels, kernel.size((batch * count + panel) * depth * width))
     long_ones = estimate(inners) * width * ITEMSIZE[panels.dtype] // _SHORTEST_STREAM
@@ -251,7 +259,7 @@ def _stream(kernel: Kernel, anchor: Node, batch: Size, panel: Size) -> None:
         def accumulate(tile: Tile, inner: Size) -> None:
             start = kernel.size((outer * inners + inner) * width)
             weights = [read(start + at) for at in range(0, width, lanes)]
-            tile.accumulate(lambda row: kernel.value(a, (batch, row, outer, inner)), weights)
+            tile.accumulate(lambda row: _left(kernel, a, (batch, row, outer, inner)), weights)
 
         length = inners // streams
         with kernel.each(length) as step:
@@ -272,7 +280,7 @@ def schedule(kernel: Kernel) -> None:
     anchor = kernel.find("gemm")
     assert anchor is not None
     a, panels = anchor.args
-    (batches, rows, _, _), (_, count, depth, width) = a.shape, panels.shape
+    (batches, rows, *_), (_, count, depth, width) = a.shape, panels.shape
     blocking = _choose_blocking(a, panels, kernel.lanes, kernel.machine)
     tiles = ceildiv(rows, blocking.tile_rows)
     work = batches * rows * depth * count * (width // kernel.lanes)
