@@ -61,7 +61,7 @@ def work(case: Case) -> dict[str, int]:
     """The FLOPs of the model's matmuls and convolutions, and the bytes that must be streamed."""
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     counted = {attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
-    with FlopCounterMode(display=False, custom_mapping=counted) as counter:
+    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=counted) as counter:
         case.model(*case.args)
     layers = (m for m in case.model.modules() if not isinstance(m, torch.nn.Embedding))
     nbytes = sum(weight.nbytes for layer in layers for weight in layer.parameters(recurse=False))

@@ -160,13 +160,10 @@ def describe_machine(threads: int) -> dict[str, Any]:
     }
 
 
-def share_of_limit(name: str, seconds: float, machine: dict[str, Any]) -> float:
-    import limits
-
-    with torch.no_grad():
-        work = limits.work(CASES[name]())
-    bounds = work["flops"] / machine["flops"], work["streamed_bytes"] / machine["bytes_per_second"]
-    return max(bounds) / seconds
+def least_seconds(work: dict[str, int], machine: dict[str, Any]) -> float:
+    return max(
+        work["flops"] / machine["flops"], work["streamed_bytes"] / machine["bytes_per_second"]
+    )
 
 
 def main() -> None:
@@ -183,22 +180,31 @@ def main() -> None:
 
     torch.set_num_threads(options.threads)
     machine = describe_machine(options.threads)
-    machine |= {"flops": limits.peak_flops(), "bytes_per_second": limits.peak_bytes_per_second()}
-    print(
-        f"Peak: {machine['flops'] / 1e9:.0f} GFLOP/s, {machine['bytes_per_second'] / 1e9:.1f} GB/s"
-    )
+    machine |= {"flops": 0.0, "bytes_per_second": 0.0}
     report: dict[str, Any] = {"machine": machine, "models": {}}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name in options.models:
         engines = [e for e in BENCHMARKS[name].engines if e == "eager" or e in options.engines]
         results = report["models"][name] = measure(name, engines, options.threads, options.rounds)
         show(name, results)
-        if name in PRETRAINED | WIDER and "speedup" in (ours := results.get("tvmcast", {})):
-            ours["share_of_limit"] = share_of_limit(name, ours["milliseconds"] / 1e3, machine)
-            print(f"  tvmcast reaches {ours['share_of_limit']:.0%} of the machine's limit")
+        if name in PRETRAINED | WIDER and "speedup" in results.get("tvmcast", {}):
+            results["tvmcast"]["work"] = limits.work(CASES[name]())
+            # Other tenants take a share that varies, so the limit is the best that any probe saw.
+            machine["flops"] = max(machine["flops"], limits.peak_flops())
+            machine["bytes_per_second"] = max(
+                machine["bytes_per_second"], limits.peak_bytes_per_second()
+            )
         options.json.write_text(json.dumps(report, indent=2) + "\n")
 
-    timed = [r.get("tvmcast", {}) for n, r in report["models"].items() if n in PRETRAINED | WIDER]
+    found = {name: results.get("tvmcast", {}) for name, results in report["models"].items()}
+    if bounded := {name: ours for name, ours in found.items() if "work" in ours}:
+        flops, bandwidth = machine["flops"] / 1e9, machine["bytes_per_second"] / 1e9
+        print(f"\nPeak: {flops:.0f} GFLOP/s, {bandwidth:.1f} GB/s")
+    for name, ours in bounded.items():
+        ours["share_of_limit"] = 1e3 * least_seconds(ours["work"], machine) / ours["milliseconds"]
+        print(f"  {name}: tvmcast reaches {ours['share_of_limit']:.0%} of that limit")
+    options.json.write_text(json.dumps(report, indent=2) + "\n")
+    timed = [ours for name, ours in found.items() if name in PRETRAINED | WIDER]
     for key, base in (("speedup", "eager"), ("over_fastest_peer", "the fastest peer")):
         if timed and all(key in result for result in timed):
             mean = statistics.geometric_mean(result[key] for result in timed)

@@ -36,6 +36,7 @@ CASES = {
     "conv3d": (lambda: nn.Conv3d(3, 5, 3, padding="same"), (1, 3, 5, 6, 7)),
     "grouped": (lambda: nn.Conv2d(12, 18, 3, groups=3, dilation=2), (1, 12, 11, 11)),
     "depthwise": (lambda: nn.Conv2d(21, 21, 5, 2, 2, groups=21), (2, 21, 19, 23)),
+    "large depthwise": (lambda: nn.Conv2d(43, 43, 3, 2, 1, groups=43), (1, 43, 67, 71)),
     "transposed": (lambda: nn.ConvTranspose2d(6, 10, 3, 2, 1, 1, groups=2), (1, 6, 7, 5)),
     "max pool": (lambda: nn.MaxPool2d(3, 2, 1, ceil_mode=True), (2, 19, 14, 17)),
     "average pool": (lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False), (2, 19, 14, 17)),
@@ -56,12 +57,13 @@ def build(case):
     return make(), *map(randn, shapes)
 
 
-@pytest.mark.parametrize("target", ["llvm", "llvm:x86-64-v3", "llvm:x86-64-v2"])
+@pytest.mark.parametrize("target", ["llvm:x86-64-v4", "llvm:x86-64-v3", "llvm:x86-64-v2"])
 @pytest.mark.parametrize("case", CASES)
-def test_matches_eager(case, target):
-    if obstacle := targets.resolve(target).obstacle:
-        pytest.skip(obstacle)
-    check(*build(case), target=target)
+def test_matches_eager(case, target, monkeypatch):
+    """A CPU that lacks a target's instructions runs its tiles with those that it has."""
+    runnable = targets.resolve(target).on_host()
+    monkeypatch.setattr(targets, "_named", lambda _: runnable)
+    check(*build(case))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -1,10 +1,14 @@
 """A CPU kernel under construction."""
 
+from tvmcast.passes import ops
 from tvmcast.passes.cpu.machine import Machine
 from tvmcast.passes.graph import Graph, Node, topological
+from tvmcast.passes.indexing import broadcast_index, operand_index
 from tvmcast.passes.tir import elementwise
 from tvmcast.passes.tir.code import Value
 from tvmcast.passes.tir.evaluator import Evaluator
+from tvmcast.runtime.dtypes import ITEMSIZE
+from tvmcast.runtime.symbolic import Shape, estimate, flatten
 
 CHAINS = 4
 """How many independent chains of arithmetic it takes to keep a core busy."""
@@ -36,6 +40,17 @@ class Kernel(Evaluator):
         """The result, and the tensors as large as it that the epilogue reads."""
         inputs = (node for node in self._outside(anchor) if node.op == "input")
         return [self.root, *(node for node in inputs if node.numel == anchor.numel)]
+
+    def exceeds_cache(self, node: Node) -> bool:
+        return estimate(node.numel) * ITEMSIZE[node.dtype] >= self.machine.level2_bytes
+
+    def prefetch(self, node: Node, index: Shape) -> None:
+        """Asks for an element of the result or of an operand, or of a view of either. `index` may
+        lie beyond it."""
+        while node not in self.buffers and node.op in ops.VIEWS:
+            node, index = node.args[0], operand_index(node, broadcast_index(index, node))
+        if node in self.buffers:
+            self.buffers[node].prefetch(self.size(flatten(index, node.shape)))
 
     def chains(self, anchor: Node | None = None) -> int:
         """How many vectors should go through the ops around `anchor` side by side."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tvmcast.runtime.dtypes import ITEMSIZE, widened
 from tvmcast.runtime.symbolic import Size
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -35,7 +37,7 @@ class Machine:
         def cost(vectors: int) -> float:
             rows = self.tile_rows(vectors)
             padded = -(-columns // (vectors * lanes)) * vectors
-            return padded * (1 + 0.5 * (rows + vectors) / (rows * vectors))
+            return padded * (1 + 0.3 * (rows + vectors) / (rows * vectors))
 
         return min(range(widest, 0, -1), key=cost)
 

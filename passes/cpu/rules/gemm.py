@@ -12,9 +12,10 @@ read as several streams, which the CPU's own prefetcher follows far faster than 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tvmcast.passes import ops
 from tvmcast.passes.cpu import pairs
 from tvmcast.passes.cpu.kernel import Kernel
-from tvmcast.passes.cpu.machine import Machine, even_rows
+from tvmcast.passes.cpu.machine import CACHE_LINE, Machine, even_rows
 from tvmcast.passes.cpu.tile import Tile
 from tvmcast.passes.graph import Node
 from tvmcast.passes.tir import elementwise
@@ -22,13 +23,12 @@ from tvmcast.passes.tir.code import Buffer, Value, Variable
 from tvmcast.runtime.dtypes import HALVES, ITEMSIZE, widened
 from tvmcast.runtime.symbolic import Size, ceildiv, estimate, flatten, minimum, product, unflatten
 
-_CACHE_LINE = 64
 # A slab and a block's sums live on the stack, which is small on some threads.
 _LARGEST_SLAB = 256 << 10
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 288
 _MOST_GROUPED_COLUMNS = 256
-# Panels are grouped only while this leaves many threads something to share.
-_FEWEST_TASKS = 24
+# Enough for many threads to share evenly.
+_FEWEST_TASKS = 32
 _MOST_STREAMS, _SHORTEST_STREAM = 4, 4096
 
 Reader = Callable[[Value], Value]
@@ -71,12 +71,13 @@ def _choose_blocking(a: Node, panels: Node, lanes: int, machine: Machine) -> _Bl
     depth = max(estimate(outer * inner), 1)
     block_rows = machine.level2_bytes // 2 // (depth * item)
     block_rows = min(max(block_rows, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+    # Weights that all stay in the cache can be read by any number of blocks at no cost.
+    is_cached = estimate(count) * depth <= slab_depth
+    needed = -(-_FEWEST_TASKS // max(estimate(batches * (1 if is_cached else count)), 1))
+    if isinstance(rows, int):
+        block_rows = min(block_rows, max(rows // needed, tile_rows * (1 if is_cached else 4)))
     group = 1
     if isinstance(count, int) and (slab_outer, slab_inner) == (outer, inner):
-        if count * depth <= slab_depth:
-            # All the weights stay in the cache, so more blocks read no more memory.
-            needed = -(-_FEWEST_TASKS // max(estimate(batches), 1))
-            block_rows = min(block_rows, max(estimate(rows) // needed, tile_rows))
         tasks = estimate(batches * ceildiv(rows, block_rows)) * count
         most = min(slab_depth // depth, _MOST_GROUPED_COLUMNS // width, tasks // _FEWEST_TASKS)
         group = next((size for size in range(most, 0, -1) if count % size == 0), 1)
@@ -192,7 +193,7 @@ class _Task:
     def _prefetcher(self, slab: _Slab, number: Value, count: Value) -> Callable[[], None]:
         """What tile `number` of `count` fetches at each step."""
         memory, item = self.kernel.buffers[self.panels], ITEMSIZE[self.panels.dtype]
-        line = _CACHE_LINE // item
+        line = CACHE_LINE // item
         lines = -(-self.width // (line * estimate(self.tiles)))
         pace = (count + (self.width - 1)) / count
         length = self.kernel.size(product(slab.counts) * self.span)
@@ -207,16 +208,13 @@ class _Task:
 
     def _prefetch_epilogue(self, first: Size, rows: int, panel: Size) -> None:
         """The result, and any residual, would otherwise be waited for with nothing else to do."""
-        kernel, shape = self.kernel, self.anchor.shape
-        if estimate(self.anchor.numel) * ITEMSIZE[self.anchor.dtype] < kernel.machine.level2_bytes:
-            return
-        for tensor in kernel.beside(self.anchor):
+        kernel, order = self.kernel, -1 if self.anchor.attrs["interleaved"] else 1
+        for tensor in kernel.beside(self.anchor) if kernel.exceeds_cache(self.anchor) else ():
+            shaped = ops.reshape(tensor, self.anchor.shape)
             for row in range(rows):
-                at = (self.batch, first + row)
-                start = flatten((*at[:: -1 if self.anchor.attrs["interleaved"] else 1], 0), shape)
-                for column in range(0, self.width, _CACHE_LINE // ITEMSIZE[tensor.dtype]):
-                    position = kernel.size(start + panel * self.width + column)
-                    kernel.buffers[tensor].prefetch(position)
+                for column in range(0, self.width, CACHE_LINE // ITEMSIZE[tensor.dtype]):
+                    leading = (self.batch, first + row)[::order]
+                    kernel.prefetch(shaped, (*leading, panel * self.width + column))
 
     def _multiply(
         self, slab: _Slab, row: Value, rows: int, place: tuple[Value, Value], read: Reader

@@ -5,8 +5,11 @@ checks, and the few at its ends go one by one.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
+from tvmcast.passes import ops
+from tvmcast.passes.contraction import at_most
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.graph import Node
 from tvmcast.passes.tir import elementwise
@@ -45,6 +48,18 @@ class _Stencil:
             with self.kernel.each(count) as tap:
                 yield tap
 
+    def _prefetch(self, row: Shape, first: Size, channel: Size) -> None:
+        """What the tile from `first` is the first to touch. The CPU cannot follow so many runs."""
+        kernel, (down, across) = self.kernel, self.anchor.attrs["stride"]
+        bottom = self._source(0, row[1], self.taps[0] - 1)
+        left = self._source(1, first, self.taps[1] - across)
+        if at_most(down * across, _TILE):
+            for above, pixel in itertools.product(range(down), range(_TILE * across)):
+                kernel.prefetch(self.x, (row[0], bottom - above, left + pixel, channel))
+        for pixel in range(_TILE):
+            result = ops.reshape(kernel.root, self.anchor.shape)
+            kernel.prefetch(result, (*row, first + pixel, channel))
+
     def pixels(self, row: Shape, start: Value, count: int) -> None:
         """Computes `count` pixels from `start`. A single one may reach into the padding."""
         kernel, last = self.kernel, len(self.taps) - 1
@@ -67,6 +82,8 @@ class _Stencil:
                                 total.set(kernel.fma(value, weights[0], total.get()))
                             else:
                                 total.set(elementwise.apply(self.combine, total.get(), value))
+            if count > 1 and last == 1 and kernel.exceeds_cache(self.x):
+                self._prefetch(row, first + count, channel)
             for pixel, total in enumerate(totals):
                 kernel.finish(self.anchor, (*row, first + pixel, channel), total.get())
 
