@@ -20,7 +20,7 @@ from tvmcast.runtime.dtypes import HALVES
 from tvmcast.runtime.origin import Origin
 from tvmcast.runtime.symbolic import Shape
 
-TAKE_EPILOGUES = frozenset({"gemm", "conv", "pool", "attention"})
+TAKE_EPILOGUES = frozenset({"gemm", "conv", "pool", "attention", "from_tiles"})
 _READ_ONCE = frozenset({"reshape", "permute", "slice", "pad", "concat", "check", "scan", "scatter"})
 _INLINED = ops.ELEMENTWISE | {"pad", "concat", "gather"}
 _ONE_STEP = frozenset({"add", "sub", "mul", "neg"})

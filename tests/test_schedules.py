@@ -32,6 +32,10 @@ CASES = {
     "conv1d": (lambda: nn.Conv1d(5, 19, 5, stride=3, dilation=2, padding=4), (2, 5, 77)),
     "conv2d": (lambda: nn.Conv2d(7, 35, (3, 2), stride=(2, 1), padding=1), (2, 7, 15, 13)),
     "winograd": (lambda: nn.Conv2d(50, 51, 3, padding=(1, 0)), (2, 50, 9, 13)),
+    "large winograd tiles": (
+        lambda: nn.Sequential(nn.Conv2d(35, 37, 3, padding=(2, 1)), nn.GELU()),
+        (2, 35, 17, 22),
+    ),
     "transposition": (lambda: lambda x: (x.permute(2, 0, 1).exp(), x.mT.half()), (3, 37, 45)),
     "conv3d": (lambda: nn.Conv3d(3, 5, 3, padding="same"), (1, 3, 5, 6, 7)),
     "grouped": (lambda: nn.Conv2d(12, 18, 3, groups=3, dilation=2), (1, 12, 11, 11)),
@@ -122,3 +126,23 @@ def test_x86_dot_products_are_used_where_they_pay(cpu, pays):
     target = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
     model, x = nn.Linear(64, 100).bfloat16().eval(), randn(40, 64).bfloat16()
     assert ("vdpbf16ps" in tvmcast.compile(model, (x,), target=target).source("asm")) == pays
+
+
+@pytest.mark.parametrize(("size", "reach"), [(9, 4), (23, 6)])
+def test_winograd_adds_little_to_the_error_of_16_bit_weights(size, reach):
+    model, x = nn.Conv2d(48, 48, 3, padding=1, bias=False).eval(), randn(1, 48, size, size)
+    compiled = tvmcast.compile(model, (x,), precision="float16")
+    assert f"R.Tensor(({reach}, 1, " in compiled.source("optimized")
+    exact, rounded = (
+        F.conv2d(x, w, padding=1) for w in (model.weight, model.weight.half().float())
+    )
+    assert (compiled(x) - exact).norm() <= 2.5 * (rounded - exact).norm()
+
+
+def test_winograd_takes_any_image_size():
+    model, free = nn.Conv2d(33, 34, 3, padding=1).eval(), torch.export.Dim.DYNAMIC
+    shapes = ({0: free, 2: free, 3: free},)
+    compiled = check(model, randn(2, 33, 9, 10), dynamic_shapes=shapes)
+    assert "from_tiles" in compiled.source("fused")
+    for x in (randn(1, 33, 2, 3), randn(3, 33, 12, 7)):
+        assert_same(compiled(x), model(x).detach())

@@ -34,7 +34,7 @@ class Kernel(Evaluator):
         self.require(condition, error, message)
 
     def _outside(self, anchor: Node | None) -> list[Node]:
-        return topological([self.root], stop=[anchor])
+        return topological([self.root], stop=[anchor] if anchor else [])
 
     def beside(self, anchor: Node) -> list[Node]:
         """The result, and the tensors as large as it that the epilogue reads."""

@@ -92,8 +92,9 @@ def _pack_matmul(node: Node, is_weight: bool, machine: Machine) -> Node:
 def _pack_conv(node: Node, is_weight: bool, machine: Machine) -> Node:
     node = contraction.with_padding_absorbed(node)
     x, weight = node.args
-    if winograd.applies(node, is_weight):
-        return winograd.convolve(node, lambda a, b: _gemm(a, b, machine))
+    if side := winograd.tile_side(node, is_weight):
+        node = node.with_args(_dense_channels(x), weight)
+        return winograd.convolve(node, side, lambda a, b: _gemm(a, b, machine))
     if contraction.is_depthwise(node):
         return node.with_args(_dense_channels(x), ops.copy(weight))
     in_pairs = _goes_in_pairs(x, weight, machine) and divides(2, weight.shape[-2])

@@ -28,8 +28,9 @@ def join(low: Value, high: Value) -> Value:
 def dot(kernel: Kernel, left: Value, right: Value, total: Value) -> Value:
     lanes, intrinsic = total.lanes, _INTRINSICS.get(kernel.machine.bfloat16_dot or "")
     if intrinsic is None:
-        total = kernel.fma((left << 16).view("float32"), (right << 16).view("float32"), total)
-        return kernel.fma(*((x & _HIGH_HALF).view("float32") for x in (left, right)), addend=total)
+        for a, b in ((left << 16, right << 16), (left & _HIGH_HALF, right & _HIGH_HALF)):
+            total = kernel.fma(a.view("float32"), b.view("float32"), total)
+        return total
     kernel.imported = _WRAPPER.format(
         intrinsic=intrinsic,
         sums=f"<{lanes} x float>",

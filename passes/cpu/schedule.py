@@ -14,6 +14,7 @@ from tvmcast.passes.cpu.rules import (
     reduction,
     sequential,
     stencil,
+    winograd,
 )
 from tvmcast.passes.graph import Graph
 from tvmcast.passes.tir import serial
@@ -23,6 +24,8 @@ RULES: dict[str, Callable[[Kernel], None]] = {
     "attention": attention.schedule,
     "conv": stencil.schedule,
     "pool": stencil.schedule,
+    "to_tiles": winograd.to_tiles,
+    "from_tiles": winograd.from_tiles,
     "recurrent": recurrent.schedule,
     "reduce": reduction.schedule,
     "scan": sequential.scan,

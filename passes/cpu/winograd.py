@@ -1,90 +1,97 @@
-"""3x3 convolution by Winograd's F(2x2, 3x3): 16 products for each 2x2 tile, in place of 36.
+"""3x3 convolution by Winograd's method, on square tiles of the result.
 
-Both transforms are elementwise ops on views, so the epilogue fuses into the second one. Larger
-tiles save more, but lose too many digits for weights that are stored in 16 bits.
+A tile of side 2 takes 16 products in place of 36, and one of side 4 takes 36 in place of 144. The
+input is transformed, multiplied in one batched `gemm`, and transformed back with the epilogue.
 """
 
+import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
 
 from tvmcast.passes import ops
 from tvmcast.passes.graph import Node
-from tvmcast.passes.ops import add, apply, mul
-from tvmcast.runtime.symbolic import Size, ceildiv, estimate
+from tvmcast.runtime.symbolic import ceildiv, estimate
 
 # With fewer, the transforms take longer than the products that they save.
-_FEWEST_CHANNELS = 48
-_FEWEST_TILES = 16
+_FEWEST_CHANNELS = {4: 32, 2: 48}
+# With fewer, the larger weights take longer to read.
+_FEWEST_TILES = {4: 32, 2: 16}
+# Points of nearly reciprocal sizes keep the rounding error low, and these are exact in float32.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+
+Matrix = list[list[float]]
 
 
-def applies(conv: Node, is_weight: bool) -> bool:
+class Transforms(NamedTuple):
+    """Each is applied along both axes of a tile."""
+
+    inputs: Matrix
+    weights: Matrix
+    outputs: Matrix
+
+
+@functools.cache
+def transforms(side: int) -> Transforms:
+    """Toom-Cook interpolation at `_POINTS` and at infinity."""
+    points, inputs, weights = _POINTS[side], [], []
+    for point in points:
+        others = [other for other in points if other != point]
+        taps = point ** np.arange(3.0) / math.prod(point - other for other in others)
+        # No transformed weight is then larger than the weights, which might not fit float16.
+        gain = 2.0 ** math.ceil(math.log2(abs(taps).sum()))
+        inputs.append([*(polyfromroots(others) * gain).tolist(), 0.0])
+        weights.append((taps / gain).tolist())
+    outputs = [[*(point**n for point in points), float(n == side - 1)] for n in range(side)]
+    return Transforms([*inputs, polyfromroots(points).tolist()], [*weights, [0, 0, 1]], outputs)
+
+
+def tile_side(conv: Node, is_weight: bool) -> int | None:
+    """That of the largest tile that pays, if any does."""
     x, weight = conv.args
     plain = conv.attrs["stride"] == conv.attrs["dilation"] == (1, 1) and conv.attrs["groups"] == 1
     if not plain or weight.shape[:2] != (3, 3) or x.dtype != "float32":
-        return False
+        return None
     channels = list(map(estimate, weight.shape[2:]))
-    tiles = estimate(conv.shape[0] * ceildiv(conv.shape[1], 2) * ceildiv(conv.shape[2], 2))
     # Weights that change must be transformed on every call.
-    enough = _FEWEST_TILES if is_weight else 2 * max(channels)
-    return min(channels) >= _FEWEST_CHANNELS and tiles >= enough
+    for side, enough in (_FEWEST_TILES if is_weight else {2: 2 * max(channels)}).items():
+        batch, height, width, _ = conv.shape
+        images = batch if isinstance(batch, int) or side == 2 else 1
+        tiles = estimate(images * ceildiv(height, side) * ceildiv(width, side))
+        if tiles >= enough and min(channels) >= _FEWEST_CHANNELS[side]:
+            return side
+    return None
 
 
-def _table(values: tuple[float, ...], axis: int, rank: int, dtype: str) -> Node:
-    shape = ops.replaced([1] * rank, axis, 1)
-    return ops.concat([ops.full(shape, value, dtype) for value in values], axis)
-
-
-def _weights(weight: Node) -> Node:
-    """[4, 4, C, O]. The middle rows are halved, so that none is larger than the weights."""
-    result = weight.args[0] if weight.op == "cast" else weight
+def _weights(weight: Node, side: int) -> Node:
+    """The large tile would multiply the rounding error of 16 bits, so its weights stay wide."""
+    rounds_last = side == 2 and weight.op == "cast"
+    result = weight.args[0] if rounds_last else weight
     for axis in (0, 1):
-        first, middle, last = (ops.narrow(result, axis, tap, 1) for tap in range(3))
-        rows = (mul(apply(op, add(first, last), middle), 0.25) for op in ("add", "sub"))
-        result = ops.concat([first, *rows, last], axis)
-    return ops.cast(result, weight.dtype)
-
-
-def _inputs(padded: Node, rows: Size, columns: Size) -> Node:
-    """[4, N, rows, columns, 4, C]: along each axis d0 - d2, 2(d1 + d2), 2(d2 - d1) and d1 - d3."""
-    shape = (4, padded.shape[0], rows, columns, 4, padded.shape[3])
-    terms = (((0, 1, 2, 1), (1, 2, 2, 1)), ((2, 2, 1, 3), (-1, 2, -2, -1)))
-
-    def along(axis: int, tiles: int, term: Callable[[Node], Node]) -> Node:
-        starts = mul(ops.iota(shape[tiles], tiles, 6), 2)
-        parts = (
-            mul(
-                term(add(starts, _table(taps, axis, 6, "int64"))), _table(gains, axis, 6, "float32")
-            )
-            for taps, gains in terms
+        taps = [ops.narrow(result, axis, tap, 1) for tap in range(3)]
+        terms = (
+            [ops.mul(tap, gain) for tap, gain in zip(taps, gains) if gain]
+            for gains in transforms(side).weights
         )
-        return add(*parts)
-
-    return along(0, 2, lambda y: along(4, 3, lambda x: ops.gather(padded, [1, y, x, 5], shape)))
-
-
-def _outputs(products: Node) -> Node:
-    """[2, N, rows, columns, 2, O]: along each axis m0 + m1 + m2, and m1 - m2 - m3."""
-
-    def along(axis: int, term: Callable[[int], Node]) -> Node:
-        return add(term(0), mul(add(term(1), term(2)), _table((1, -1), axis, 6, "float32")))
-
-    return along(
-        0, lambda y: along(4, lambda x: ops.narrow(ops.narrow(products, 0, y, 2), 4, x, 2))
-    )
+        result = ops.concat([functools.reduce(ops.add, row) for row in terms], axis)
+    return ops.cast(result, weight.dtype) if side == 2 else result
 
 
-def convolve(conv: Node, gemm: Callable[[Node, Node], Node]) -> Node:
+def convolve(conv: Node, side: int, gemm: Callable[[Node, Node], Node]) -> Node:
     x, weight = conv.args
-    (batch, height, width, outputs), channels = conv.shape, x.shape[3]
-    rows, columns = ceildiv(height, 2), ceildiv(width, 2)
-    reach = (batch, 2 * rows + 2, 2 * columns + 2, channels)
-    padded = ops.copy(ops.pad(x, (0, *conv.attrs["padding"], 0), reach))
-    tiles = ops.move_axis(ops.copy(_inputs(padded, rows, columns)), 4, 1)
+    (batch, height, width, outputs), channels, reach = conv.shape, x.shape[3], side + 2
+    grid = batch, ceildiv(height, side), ceildiv(width, side)
+    count = math.prod(grid)
+    # In this order a tile is written as a few runs, and the product's rows stay close.
+    shape = (reach, *grid, reach, channels)
+    tiles = ops.make("to_tiles", [x], shape, padding=conv.attrs["padding"])
     products = gemm(
-        ops.reshape(tiles, [16, batch * rows * columns, 1, channels]),
-        ops.reshape(_weights(weight), [16, channels, outputs]),
+        ops.reshape(ops.move_axis(tiles, 4, 1), [reach**2, count, 1, channels]),
+        ops.reshape(_weights(weight, side), [reach**2, channels, outputs]),
     )
-    products = ops.move_axis(ops.reshape(products, [4, 4, batch, rows, columns, outputs]), 1, 4)
-    image = ops.reshape(
-        ops.move_axis(_outputs(products), 0, 2), [batch, 2 * rows, 2 * columns, outputs]
+    return ops.make(
+        "from_tiles", [ops.reshape(products, [reach, reach, *grid, outputs])], conv.shape
     )
-    return ops.narrow(ops.narrow(image, 1, 0, height), 2, 0, width)
