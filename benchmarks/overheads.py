@@ -14,6 +14,7 @@ from pathlib import Path
 import models
 import torch
 import training
+import transformers
 from engines import ENGINES
 from torch.export import Dim
 
@@ -110,6 +111,19 @@ def device() -> dict[str, float]:
     }
 
 
+def python_share() -> dict[str, float]:
+    """Over the time of the compiled model. A BERT of no width spends all its time in Python."""
+    case = models.minilm(128)
+    config = transformers.BertConfig(hidden_size=12, num_hidden_layers=6, intermediate_size=8)
+    hollow, ids = transformers.BertModel(config).eval(), torch.ones(1, 2, dtype=torch.int64)
+    runs = ENGINES["tvmcast"](case), ENGINES["tvmcast-device"](case), lambda: hollow(ids, ids)
+    times = [list(map(seconds, runs)) for _ in range(100)]
+    return {
+        name: statistics.median(row[at] / row[0] for row in times)
+        for at, name in ((1, "the device"), (2, "the model's own Python"))
+    }
+
+
 def main() -> None:
     report = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -120,6 +134,7 @@ def main() -> None:
             for state in ("cold", "warm"):
                 report[f"{engine}, {state}"] = in_new_process("first_call", engine)
         report["artifacts"], report["device"] = artifacts(Path(folder)), device()
+        report["MiniLM"] = python_share()
         os.environ["TVMCAST_CACHE_MB"] = "0"
         report |= {f"{depth} layers": in_new_process("deep_compile", depth) for depth in (6, 60)}
     for topic, figures in report.items():
