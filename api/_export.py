@@ -169,5 +169,7 @@ def rebuild(contents: container.Contents, constants: Constants) -> Runnable:
                 constants
             )
         # The weights are packed for the artifact's tiles, so those are kept.
-        target = dataclasses.replace(targets.host(), machine=Machine(**described["machine"]))
+        host = targets.host()
+        machine = Machine(**described["machine"] | {"cores": host.machine.cores})
+        target = dataclasses.replace(host, machine=machine)
         return pipeline.build_in_memory(fused, target, progress).bind(constants)

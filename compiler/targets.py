@@ -14,6 +14,7 @@ from tvmcast.passes.gpu.machine import MFMA, MMA, Gpu
 from tvmcast.runtime import cpu_features
 from tvmcast.runtime.errors import TargetError
 from tvmcast.runtime.gpu import driver
+from tvmcast.runtime.threads import usable_cores
 
 _X86 = "x86_64-linux-gnu"
 _PORTABLE: dict[str, dict[str, object]] = {
@@ -135,7 +136,7 @@ def _bfloat16_dot(features: set[str]) -> str | None:
     )
 
 
-def _describe(name: str, options: dict[str, object], caches: dict[str, int]) -> CpuTarget:
+def _describe(name: str, options: dict[str, object], sizes: dict[str, int]) -> CpuTarget:
     target = Target({"kind": "llvm", **options})
     architecture = str(options.get("mtriple") or codegen.llvm_get_system_triple()).split("-")[0]
     features = {str(feature) for feature in codegen.llvm_get_cpu_features(target)}
@@ -149,17 +150,15 @@ def _describe(name: str, options: dict[str, object], caches: dict[str, int]) -> 
         obstacle = f"it is for {architecture}, and this machine is {platform.machine()}"
     elif lacking and name != "llvm":
         obstacle = f"this CPU lacks {', '.join(lacking)}"
-    machine, hosted = (
-        Machine(*vectors, **caches, bfloat16_dot=_bfloat16_dot(features)),
-        target.with_host(target),
-    )
+    machine = Machine(*vectors, **sizes, bfloat16_dot=_bfloat16_dot(features))
+    hosted = target.with_host(target)
     return CpuTarget(name, hosted, machine, architecture, frozenset(features), obstacle)
 
 
 @functools.cache
 def _named(name: str) -> CpuTarget:
     if name == "llvm":
-        return _describe(name, _host_options(), _host_caches())
+        return _describe(name, _host_options(), {**_host_caches(), "cores": usable_cores()})
     return _describe(name, _PORTABLE[name], {})
 
 

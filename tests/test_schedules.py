@@ -50,6 +50,10 @@ CASES = {
     "attention": (attention, (2, 3, 37, 20), (2, 3, 301, 20), (2, 3, 301, 9)),
     "causal attention": (lambda: attention(is_causal=True), *[(1, 2, 150, 16)] * 3),
     "shared heads": (lambda: attention(enable_gqa=True), (1, 4, 9, 8), *[(1, 2, 9, 8)] * 2),
+    "interleaved heads": (
+        lambda: lambda x: attention()(*x.transpose(1, 3).unbind(2)).transpose(1, 2) + 1,
+        (13, 67, 3, 5, 33),
+    ),
     "lstm": (lambda: nn.LSTM(5, 19, 2, bidirectional=True), (6, 11, 5)),
     "gru": (lambda: nn.GRU(5, 19), (6, 3, 5)),
     "generic": (lambda: lambda x: x.permute(2, 0, 1).flip(1).cumsum(2).topk(3), (5, 17, 33)),
@@ -96,6 +100,23 @@ def test_tiles_use_the_targets_vectors(target, instruction):
     model, x = build("linear")
     assembly = tvmcast.compile(model.eval(), (x,), target=target).source("asm")
     assert len(re.findall(instruction, assembly)) > 20
+
+
+@pytest.mark.parametrize("target", ["llvm:x86-64-v4", "llvm:x86-64-v3"])
+def test_a_shallow_tile_stays_a_loop(target):
+    model, x = nn.Conv2d(3, 32, 3, 2).eval(), randn(1, 3, 65, 65)
+    assembly = tvmcast.compile(model, (x,), target=target).source("asm")
+    assert 0 < assembly.count("vfmadd") < 150
+
+
+@pytest.mark.parametrize("case", ["deep linear", "grouped panels", "conv2d"])
+def test_the_number_of_cores_changes_no_bit(case, monkeypatch):
+    host, (model, x), results = targets.host(), build(case), []
+    for cores in (1, 3, 96):
+        target = dataclasses.replace(host, machine=dataclasses.replace(host.machine, cores=cores))
+        monkeypatch.setattr(targets, "_named", lambda _, target=target: target)
+        results.append(check(model, x)(x))
+    assert all(torch.equal(results[0], result) for result in results)
 
 
 PAIRED = {

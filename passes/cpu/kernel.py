@@ -1,5 +1,8 @@
 """A CPU kernel under construction."""
 
+import contextlib
+from collections.abc import Iterator
+
 from tvmcast.passes import ops
 from tvmcast.passes.cpu.machine import Machine
 from tvmcast.passes.graph import Graph, Node, topological
@@ -8,7 +11,7 @@ from tvmcast.passes.tir import elementwise
 from tvmcast.passes.tir.code import Value
 from tvmcast.passes.tir.evaluator import Evaluator
 from tvmcast.runtime.dtypes import ITEMSIZE
-from tvmcast.runtime.symbolic import Shape, estimate, flatten
+from tvmcast.runtime.symbolic import Shape, Size, estimate, flatten
 
 CHAINS = 4
 """How many independent chains of arithmetic it takes to keep a core busy."""
@@ -32,6 +35,16 @@ class Kernel(Evaluator):
         """Identical kernels are shared, so the word before the table says which call failed."""
         self._table.store(-1, self._call)
         self.require(condition, error, message)
+
+    @contextlib.contextmanager
+    def rolled(self, extent: Size) -> Iterator[Size]:
+        """A loop whose length LLVM cannot see. TIR has no way to forbid unrolling."""
+        if extent == 1:
+            yield 0
+            return
+        hidden_zero = self._call >> 62
+        with self.loop(0, self.size(extent) + hidden_zero, estimate(extent)) as step:
+            yield self.index(step, extent)
 
     def _outside(self, anchor: Node | None) -> list[Node]:
         return topological([self.root], stop=[anchor] if anchor else [])

@@ -16,6 +16,8 @@ class Machine:
     level2_bytes: int = 512 << 10
     bfloat16_dot: str | None = None
     """How pairs of bfloat16 are multiplied, if that pays: "avx512", "neon" or "emulated"."""
+    cores: int = 8
+    """How many threads the work is cut for. Any other number runs it too, with the same result."""
 
     def lanes(self, dtype: str) -> int:
         """How many elements a kernel that computes in `dtype` handles at once."""

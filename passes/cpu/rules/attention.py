@@ -7,10 +7,12 @@ and the softmax over keys is elementwise. Keys come in blocks, with a running ma
 import functools
 import math
 
+from tvmcast.passes import ops
 from tvmcast.passes.cpu.kernel import CHAINS, Kernel
-from tvmcast.passes.cpu.machine import even_rows
+from tvmcast.passes.cpu.machine import CACHE_LINE, even_rows
 from tvmcast.passes.cpu.tile import Tile
 from tvmcast.passes.graph import Node
+from tvmcast.passes.indexing import stride
 from tvmcast.passes.tir import elementwise, vector_math
 from tvmcast.passes.tir.code import Buffer, Value, Variable
 from tvmcast.runtime.dtypes import ITEMSIZE
@@ -49,6 +51,12 @@ class _Task:
         is_single = x.dtype == "float32"
         return vector_math.softmax_weight(x) if is_single else elementwise.apply("exp", x)
 
+    def _prefetch(self, x: Node, position: Size, head: Size) -> None:
+        """The CPU does not follow runs as short as one head's features."""
+        if self.kernel.exceeds_cache(x) and stride(x, 1) != x.shape[3]:
+            for feature in range(0, estimate(x.shape[3]), CACHE_LINE // ITEMSIZE[x.dtype]):
+                self.kernel.prefetch(x, (self.batch, position, head, feature))
+
     def load_queries(self) -> None:
         """Scales the queries and lays them out feature by feature."""
         kernel, lanes, features = self.kernel, self.kernel.lanes, self.query.shape[3]
@@ -64,6 +72,10 @@ class _Task:
                     rows.append((kernel.value(self.query, index) * scale).spread(lanes))
             for lane, column in enumerate(kernel.transpose(rows)):
                 self.queries_t.store((start + lane) * self.width + vector * lanes, column)
+        with kernel.loop(0, self.width) as step:
+            position = kernel.index(self.first_query + step, self.queries)
+            self._prefetch(self.query, position, self.head + 1)
+            self._prefetch(ops.reshape(kernel.root, self.anchor.shape), position, self.head)
         with kernel.loop(0, estimate(self.anchor.shape[3]) * self.vectors) as step:
             self.mixed.store(step * lanes, self.zero.spread(lanes))
 
@@ -79,6 +91,9 @@ class _Task:
             start = first + group * rows
             keys = [kernel.index((start + row).at_most(last), self.keys) for row in range(rows)]
             tile = Tile(kernel, rows, self.vectors, lambda *_: self.zero)
+            for key in keys:
+                self._prefetch(self.key, key + 2 * rows, self.shared_head)
+                self._prefetch(self.value, key, self.shared_head)
             with kernel.each(self.query.shape[3]) as d:
                 tile.accumulate(
                     lambda row: kernel.value(

@@ -27,8 +27,12 @@ from tvmcast.runtime.symbolic import Size, ceildiv, estimate, flatten, minimum, 
 _LARGEST_SLAB = 256 << 10
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 288
 _MOST_GROUPED_COLUMNS = 256
-# Enough for many threads to share evenly.
-_FEWEST_TASKS = 32
+_MOST_SLABS = 4
+# LLVM would unroll such a tile whole, load all its weights first, and spill them.
+_SHALLOW = 64
+# Tasks that cost nothing extra are cut fine. Each further block of rows reads the weights again.
+_FINE_TASKS, _COARSE_TASKS = 16, 4
+"""For each core."""
 _MOST_STREAMS, _SHORTEST_STREAM = 4, 4096
 
 Reader = Callable[[Value], Value]
@@ -61,25 +65,47 @@ def _even_step(extent: Size, most: int) -> int:
     return extent if extent <= most else next(dividing, even_rows(extent, most))
 
 
+def _slab_depth(rows: int, depth: int, step_bytes: int, machine: Machine) -> int:
+    deepest = min(machine.level2_bytes // 4, _LARGEST_SLAB) // step_bytes
+    if machine.vector_bytes < CACHE_LINE:
+        return deepest
+    # The widest tiles outrun the second-level cache. Many rows, though, are best read in long runs.
+    shallow = machine.level1_bytes * 2 // 3 // step_bytes
+    if rows <= _MOST_BLOCK_ROWS:
+        return shallow
+    return min(max(shallow, depth // _MOST_SLABS), deepest)
+
+
+def _block_count(fewest: int, most: int, tasks_of_each: int, cores: int) -> int:
+    """The fewest blocks of rows whose tasks keep every core busy to the end."""
+    for blocks in range(fewest, most):
+        tasks = blocks * tasks_of_each
+        if tasks >= _COARSE_TASKS * cores and -tasks % cores <= tasks // 10:
+            return blocks
+    return max(fewest, most)
+
+
 def _choose_blocking(a: Node, panels: Node, lanes: int, machine: Machine) -> _Blocking:
     batches, rows, outer, inner = a.shape[:4]
     count, width, item = panels.shape[1], estimate(panels.shape[3]), ITEMSIZE[widened(a.dtype)]
     tile_rows = even_rows(rows, machine.tile_rows(width // lanes))
-    slab_depth = min(machine.level2_bytes // 4, _LARGEST_SLAB) // (width * item)
+    depth, fine_tasks = max(estimate(outer * inner), 1), _FINE_TASKS * machine.cores
+    slab_depth = _slab_depth(estimate(rows), depth, width * item, machine)
     slab_inner = _even_step(inner, slab_depth)
     slab_outer = _even_step(outer, slab_depth // slab_inner) if slab_inner == inner else 1
-    depth = max(estimate(outer * inner), 1)
     block_rows = machine.level2_bytes // 2 // (depth * item)
     block_rows = min(max(block_rows, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
-    # Weights that all stay in the cache can be read by any number of blocks at no cost.
-    is_cached = estimate(count) * depth <= slab_depth
-    needed = -(-_FEWEST_TASKS // max(estimate(batches * (1 if is_cached else count)), 1))
-    if isinstance(rows, int):
-        block_rows = min(block_rows, max(rows // needed, tile_rows * (1 if is_cached else 4)))
+    if isinstance(rows, int) and estimate(count) * depth <= slab_depth:
+        # Weights that all stay in the cache can be read by any number of blocks at no cost.
+        needed = -(-fine_tasks // max(estimate(batches), 1))
+        block_rows = min(block_rows, max(rows // needed, tile_rows))
+    elif isinstance(rows, int):
+        limits = -(-rows // block_rows), rows // (4 * tile_rows)
+        block_rows = -(-rows // _block_count(*limits, estimate(batches * count), machine.cores))
     group = 1
     if isinstance(count, int) and (slab_outer, slab_inner) == (outer, inner):
         tasks = estimate(batches * ceildiv(rows, block_rows)) * count
-        most = min(slab_depth // depth, _MOST_GROUPED_COLUMNS // width, tasks // _FEWEST_TASKS)
+        most = min(slab_depth // depth, _MOST_GROUPED_COLUMNS // width, tasks // fine_tasks)
         group = next((size for size in range(most, 0, -1) if count % size == 0), 1)
     return _Blocking(tile_rows, -(-block_rows // tile_rows), (slab_outer, slab_inner), group)
 
@@ -222,6 +248,7 @@ class _Task:
         kernel, lanes = self.kernel, self.kernel.lanes
         zero, first = kernel.constant(0, self.anchor.dtype), kernel.index(row, self.rows - rows + 1)
         fetch = self._prefetcher(slab, *place)
+        steps = kernel.rolled if estimate(product(slab.counts)) <= _SHALLOW else kernel.each
         with kernel.each(self.blocking.group) as member:
             start = place[0] * self.sums_step + kernel.size(member * self.width)
             tile = Tile(kernel, rows, self.width // lanes, lambda *_: zero)
@@ -229,7 +256,7 @@ class _Task:
                 with kernel.when(kernel.size(slab.number) > 0):
                     tile.restore(self.sums, start)
             self._prefetch_epilogue(first, rows, self.panel + member)
-            with kernel.each(slab.counts[0]) as outer, kernel.each(slab.counts[1]) as inner:
+            with kernel.each(slab.counts[0]) as outer, steps(slab.counts[1]) as inner:
                 step = kernel.size(flatten((member, outer, inner), (0, *slab.counts)))
                 vectors = [read(step * self.width + at) for at in range(0, self.width, lanes)]
                 fetch()
