@@ -37,6 +37,11 @@ CASES = {
         (2, 35, 17, 22),
     ),
     "transposition": (lambda: lambda x: (x.permute(2, 0, 1).exp(), x.mT.half()), (3, 37, 45)),
+    "computed filters": (
+        lambda: lambda x, w: F.conv_transpose2d(F.conv2d(x, w, stride=2), w, dilation=2),
+        (1, 192, 7, 6),
+        (192, 192, 3, 2),
+    ),
     "conv3d": (lambda: nn.Conv3d(3, 5, 3, padding="same"), (1, 3, 5, 6, 7)),
     "grouped": (lambda: nn.Conv2d(12, 18, 3, groups=3, dilation=2), (1, 12, 11, 11)),
     "depthwise": (lambda: nn.Conv2d(21, 21, 5, 2, 2, groups=21), (2, 21, 19, 23)),

@@ -18,7 +18,7 @@ from tvmcast.passes.graph import Graph, Node
 from tvmcast.passes.indexing import stride
 from tvmcast.passes.tir.loops import divides
 from tvmcast.runtime.dtypes import ITEMSIZE, widened
-from tvmcast.runtime.symbolic import ceildiv, estimate, product
+from tvmcast.runtime.symbolic import Size, ceildiv, estimate, product
 
 _LARGEST_FUSED_HEAD = 512
 # Each panel passes over the left operand. If every step there is a cache miss, a copy is quicker.
@@ -52,8 +52,8 @@ def _as_pairs(b: Node) -> Node:
     return ops.apply("or", ops.apply("and", ops.apply("shr", low, 16), 0xFFFF), high)
 
 
-def _gemm(a: Node, b: Node, machine: Machine, interleaved: bool = False) -> Node:
-    """[batch, rows, outer, inner] by [batch, depth, columns].
+def _gemm(a: Node, b: Node, machine: Machine, interleaved: bool = False, taps: Size = 1) -> Node:
+    """[batch, rows, outer, inner] by [batch, depth, columns], whose depth is `taps` equal runs.
 
     The result is [batch, rows, columns], or [rows, batch, columns] if it is `interleaved`.
     """
@@ -62,8 +62,11 @@ def _gemm(a: Node, b: Node, machine: Machine, interleaved: bool = False) -> Node
     batch, depth, columns = b.shape
     width = machine.tile_vectors(columns, lanes) * lanes
     count = ceildiv(columns, width)
-    split = ops.reshape(ops.pad_axis(b, 2, 0, count * width), [batch, depth, count, width])
-    panels = ops.copy(ops.permute(split, [0, 2, 1, 3]))
+    # PyTorch stores the taps innermost. As an axis of their own, they can be read in that order.
+    runs = (taps, depth // taps) if isinstance(depth, int) and depth else (1, depth)
+    split = [batch, *runs, count, width]
+    ordered = ops.permute(ops.reshape(ops.pad_axis(b, 2, 0, count * width), split), [0, 3, 1, 2, 4])
+    panels = ops.copy(ops.reshape(ordered, [batch, count, depth, width]))
     leading = (a.shape[1], batch) if interleaved else (batch, a.shape[1])
     if is_paired:
         a = ops.reshape(_dense_channels(a), (*a.shape[:3], a.shape[3] // 2, 2))
@@ -106,7 +109,8 @@ def _pack_conv(node: Node, is_weight: bool, machine: Machine) -> Node:
         a = ops.reshape(windows, [*leading, product(depths[:outer]), product(depths[outer:])])
         if stride(a, 3) is not None:
             break
-    return ops.reshape(_gemm(a, b, machine, interleaved=True), node.shape)
+    taps = 1 if _goes_in_pairs(a, b, machine) else product(depths[:-1])
+    return ops.reshape(_gemm(a, b, machine, interleaved=True, taps=taps), node.shape)
 
 
 def _dense_channels(x: Node) -> Node:

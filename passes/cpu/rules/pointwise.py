@@ -7,6 +7,7 @@ from tvmcast.passes.contraction import at_most
 from tvmcast.passes.cpu.kernel import Kernel
 from tvmcast.passes.cpu.rules import transpose
 from tvmcast.passes.graph import Node
+from tvmcast.passes.indexing import reshape_index, stride
 from tvmcast.passes.tir.loops import divides
 from tvmcast.runtime.symbolic import Shape, ceildiv, estimate, product, unflatten
 
@@ -89,12 +90,12 @@ def trailing_axes(shape: Shape, first: int, lanes: int) -> list[range]:
 
 
 def fill(kernel: Kernel, source: Node) -> None:
-    """Stores `source` as the kernel's result."""
+    """Stores `source` as the kernel's result, which may be any reshape of it."""
     shape = source.shape
 
     def emit(target: Kernel, along: range, chains: int = 1) -> None:
         for index in positions(target, shape, along, chains=chains):
-            target.store(index, target.value(source, index))
+            _copy(target, source, index)
 
     choices = trailing_axes(shape, 0, kernel.lanes)
     if runs := transpose.choose(kernel, source, choices):
@@ -102,12 +103,46 @@ def fill(kernel: Kernel, source: Node) -> None:
         return
     if (swapped := _swapped_axis(kernel, shape)) is not None:
         for index in _in_bands(kernel, shape, swapped):
-            kernel.store(index, kernel.value(source, index))
+            _copy(kernel, source, index)
         return
     if estimate(product(shape[choices[0].start :])) < kernel.lanes:
         choices += [range(run.start, run.start + 1) for run in choices[1:]]
     emit(kernel, cheapest(kernel, shape, choices, emit), kernel.chains())
 
 
+def _unmerged(root: Node) -> Node:
+    """A copied permutation, before any of its axes were merged."""
+    if root.op == "copy" and root.args[0].op == "reshape":
+        (source,) = root.args[0].args
+        return source if source.op == "permute" else root
+    return root
+
+
+def _interleaved_axis(source: Node) -> int | None:
+    """A short axis whose elements lie between those of the last, as a filter's taps do."""
+    *outer, length = source.shape
+    for axis, extent in enumerate(outer) if at_most(length, _SHORT_ROW) else ():
+        is_between = stride(source, axis) in (1, -1) and stride(source, len(outer)) == extent
+        if is_between and at_most(extent, _SHORT_ROW):
+            return axis
+    return None
+
+
+def _with_innermost(kernel: Kernel, shape: Shape, axis: int) -> Iterator[Shape]:
+    outer = ops.replaced(shape[:-1], axis, 1)
+    with kernel.shared(product(outer), product(shape)) as task, kernel.each(shape[axis]) as at:
+        for column in kernel.vectors(shape[-1]):
+            yield (*ops.replaced(unflatten(task, outer), axis, at), column)
+
+
+def _copy(kernel: Kernel, source: Node, index: Shape) -> None:
+    kernel.store(reshape_index(index, source.shape, kernel.root.shape), kernel.value(source, index))
+
+
 def schedule(kernel: Kernel) -> None:
-    fill(kernel, kernel.root)
+    source = _unmerged(kernel.root)
+    if source is not kernel.root and (axis := _interleaved_axis(source)) is not None:
+        for index in _with_innermost(kernel, source.shape, axis):
+            _copy(kernel, source, index)
+    else:
+        fill(kernel, source)
