@@ -22,6 +22,7 @@ from tvmcast.passes.tir import elementwise
 from tvmcast.passes.tir.code import Buffer, Value, Variable
 from tvmcast.runtime.dtypes import HALVES, ITEMSIZE, widened
 from tvmcast.runtime.symbolic import Size, ceildiv, estimate, flatten, minimum, product, unflatten
+from tvmcast.runtime.threads import PARALLEL_SLOTS
 
 # A slab and a block's sums live on the stack, which is small on some threads.
 _LARGEST_SLAB = 256 << 10
@@ -30,9 +31,8 @@ _MOST_GROUPED_COLUMNS = 256
 _MOST_SLABS = 4
 # LLVM would unroll such a tile whole, load all its weights first, and spill them.
 _SHALLOW = 64
-# Tasks that cost nothing extra are cut fine. Each further block of rows reads the weights again.
+# For each core. Tasks are coarse where each further block of rows would read the weights again.
 _FINE_TASKS, _COARSE_TASKS = 16, 4
-"""For each core."""
 _MOST_STREAMS, _SHORTEST_STREAM = 4, 4096
 
 Reader = Callable[[Value], Value]
@@ -89,7 +89,8 @@ def _choose_blocking(a: Node, panels: Node, lanes: int, machine: Machine) -> _Bl
     batches, rows, outer, inner = a.shape[:4]
     count, width, item = panels.shape[1], estimate(panels.shape[3]), ITEMSIZE[widened(a.dtype)]
     tile_rows = even_rows(rows, machine.tile_rows(width // lanes))
-    depth, fine_tasks = max(estimate(outer * inner), 1), _FINE_TASKS * machine.cores
+    depth = max(estimate(outer * inner), 1)
+    fine_tasks = min(_FINE_TASKS * machine.cores, PARALLEL_SLOTS)
     slab_depth = _slab_depth(estimate(rows), depth, width * item, machine)
     slab_inner = _even_step(inner, slab_depth)
     slab_outer = _even_step(outer, slab_depth // slab_inner) if slab_inner == inner else 1
