@@ -73,9 +73,9 @@ class _Task:
             for lane, column in enumerate(kernel.transpose(rows)):
                 self.queries_t.store((start + lane) * self.width + vector * lanes, column)
         with kernel.loop(0, self.width) as step:
-            position = kernel.index(self.first_query + step, self.queries)
-            self._prefetch(self.query, position, self.head + 1)
-            self._prefetch(ops.reshape(kernel.root, self.anchor.shape), position, self.head)
+            query = kernel.index(self.first_query + step, self.queries)
+            self._prefetch(self.query, query, self.head + 1)
+            self._prefetch(ops.reshape(kernel.root, self.anchor.shape), query, self.head)
         with kernel.loop(0, estimate(self.anchor.shape[3]) * self.vectors) as step:
             self.mixed.store(step * lanes, self.zero.spread(lanes))
 
