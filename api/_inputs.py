@@ -1,6 +1,7 @@
 """PyTorch tensors as the memory that kernels read and write."""
 
 import contextlib
+import itertools
 import math
 import types
 from collections.abc import Sequence
@@ -40,6 +41,14 @@ def as_bytes(tensor: torch.Tensor) -> np.ndarray:
     strides = (*(step * tensor.itemsize for step in tensor.stride()), 1)
     interface = {**layout, "strides": strides, "data": (tensor.data_ptr() or 1, True)}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def are_apart(tensors: Sequence[torch.Tensor]) -> bool:
+    """A quick test, which says no for any tensor that is not dense."""
+    if not all(map(torch.Tensor.is_contiguous, tensors)):
+        return False
+    spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
+    return all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))
 
 
 def in_profiler(what: str) -> contextlib.AbstractContextManager[object]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tvmcast import _export
-from tvmcast._inputs import allocate, as_bytes, dense, in_profiler
+from tvmcast._inputs import allocate, are_apart, as_bytes, dense, in_profiler
 from tvmcast._program import Program
 from tvmcast._views.explanation import Explanation
 from tvmcast._views.graphs import Passes
@@ -99,10 +99,11 @@ class CompiledModel:
     def _run(self, given: list[Any], run: Runner, writes: bool) -> list[torch.Tensor]:
         tensors = [as_tensor(x, name, self._is_gpu) for x, name in zip(given, self._names)]
         known = self._check(tensors)
-        memory = list(map(as_bytes, tensors)) if self._writes else []
-        for operand, _ in self._writes:
-            if operand < len(tensors):
-                require_separate(memory, self._names, operand)
+        if self._writes and not are_apart(tensors):
+            memory = list(map(as_bytes, tensors))
+            for operand, _ in self._writes:
+                if operand < len(tensors):
+                    require_separate(memory, self._names, operand)
         inputs = [*map(dense, tensors), *map(dense, self._state)]
         if self._takes_seed:
             inputs.append(torch.randint(2**62, (), device="cpu"))

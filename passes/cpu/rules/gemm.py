@@ -6,7 +6,7 @@ prefetches the next slab, because weights come from memory and each slab is used
 Shallow panels are grouped, so that the epilogue writes long runs.
 
 With a single tile of rows, each weight is used once and memory sets the pace. The panel is then
-read as several streams, which the CPU's own prefetcher follows far faster than it does one.
+read as several streams, which a core fetches far faster than it does one.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ _MOST_SLABS = 4
 _SHALLOW = 64
 # For each core. Tasks are coarse where each further block of rows would read the weights again.
 _FINE_TASKS, _COARSE_TASKS = 16, 4
-_MOST_STREAMS, _SHORTEST_STREAM = 4, 4096
+_SHORTEST_STREAM = 4096
 
 Reader = Callable[[Value], Value]
 """The vector at an offset in the current slab, in the type of the sums."""
@@ -273,9 +273,11 @@ def _stream(kernel: Kernel, anchor: Node, batch: Size, panel: Size) -> None:
     a, panels = anchor.args
     (_, rows, outers, inners, *_), (_, count, depth, _) = a.shape, panels.shape
     rows, width, lanes = estimate(rows), estimate(panels.shape[3]), kernel.lanes
-    read = _weights(kernel, panels, kernel.size((batch * count + panel) * depth * width))
-    long_ones = estimate(inners) * width * ITEMSIZE[panels.dtype] // _SHORTEST_STREAM
-    streams = min(max(long_ones, 1), _MOST_STREAMS)
+    base, item = kernel.size((batch * count + panel) * depth * width), ITEMSIZE[panels.dtype]
+    read = _weights(kernel, panels, base)
+    # Measured on an AVX-512 Xeon, and on a Zen 3, whose own prefetcher is best left alone.
+    most, lead = (8, 512 // item) if kernel.machine.vector_bytes == CACHE_LINE else (4, 0)
+    streams = min(max(estimate(inners) * width * item // _SHORTEST_STREAM, 1), most)
     # As far as the registers go, no stream waits for another's sums.
     zero, vectors = kernel.constant(0, anchor.dtype), width // lanes
     copies = min(streams, kernel.machine.tile_rows(vectors) // rows)
@@ -284,6 +286,8 @@ def _stream(kernel: Kernel, anchor: Node, batch: Size, panel: Size) -> None:
 
         def accumulate(tile: Tile, inner: Size) -> None:
             start = kernel.size((outer * inners + inner) * width)
+            for at in range(0, width, CACHE_LINE // item) if lead else ():
+                kernel.buffers[panels].prefetch(base + start + (at + lead))
             weights = [read(start + at) for at in range(0, width, lanes)]
             tile.accumulate(lambda row: _left(kernel, a, (batch, row, outer, inner)), weights)
 
