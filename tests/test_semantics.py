@@ -113,10 +113,12 @@ def test_an_argument_that_is_written_to_changes():
 
 def test_a_write_to_an_argument_that_overlaps_another_is_refused():
     compiled = tvmcast.compile(lambda a, b: a.add_(1) + b, (randn(3), randn(3)))
-    x = torch.zeros(3)
-    with pytest.raises(tvmcast.TvmcastError, match="'a' shares memory with 'b'"):
-        compiled(x, x)
+    x = torch.zeros(6)
+    for a, b in ((x[:3], x[:3]), (x[2:5], x[:3]), (x[::2], x[3:])):
+        with pytest.raises(tvmcast.TvmcastError, match="'a' shares memory with 'b'"):
+            compiled(a, b)
     assert not x.any()
+    assert compiled(x[:3], x[3:]).tolist() == [1, 1, 1]
 
 
 def test_one_tensor_as_two_examples_stays_two_arguments():
