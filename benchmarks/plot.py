@@ -8,7 +8,7 @@ from tvmcast.runtime.markup import Html, tag
 
 ENGINES = {"inductor": "#9ca3af", "onnxruntime": "#a78bfa", "openvino": "#34d399"}
 ENGINES |= {"tvmcast": "#2563eb", "tvmcast-fp16": "#f59e0b"}
-LEFT, SCALE, BAR, GAP = 110, 80, 10, 12
+LEFT, SCALE, BAR, GAP = 110, 64, 10, 12
 
 
 def draw(models: dict[str, dict]) -> Html:
