@@ -28,7 +28,7 @@ class Block(nn.Module):
 @pytest.fixture(scope="module")
 def views():
     model, x = nn.Sequential(nn.Sequential(*(Block() for _ in range(12)))), randn(4, 16)
-    model.add_module(ODD_NAME, nn.Linear(16, 2))
+    model.add_module(ODD_NAME, nn.Linear(16, 8))
     compiled = tvmcast.compile(model.eval(), (x,), precision=POLICY)
     return {
         "model": compiled,
@@ -98,7 +98,7 @@ def test_profiles(views, tmp_path):
     views["profile"].save_chrome_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert (
-        sum(event["args"]["flops"] for event in events if "gemm" in event["name"]) == 8 * 16 * 194
+        sum(event["args"]["flops"] for event in events if "gemm" in event["name"]) == 8 * 16 * 200
     )
     with torch.profiler.profile() as profiler:
         views["model"](randn(4, 16))
