@@ -196,7 +196,7 @@ class Generator(Model):
         Args:
             inputs: Tokens or features, with a row for each sequence. Or text, or chat messages.
             streamer: An object with `put` and `end`, such as transformers' `TextStreamer`.
-            settings: `attention_mask`, `seed`, and those that docs/optimize.md lists.
+            settings: `attention_mask`, `seed`, and those that docs/generation.md lists.
         """
         inputs = self._prompt(inputs, settings)
         if _is_text(inputs):
