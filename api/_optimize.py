@@ -7,9 +7,10 @@ import torch
 from tvmcast._compile import is_pretrained
 from tvmcast.compiler.backends.cpu import host
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
-from tvmcast.optimizing import changes
+from tvmcast.compiler.jit import writes
 from tvmcast.optimizing.forward import Forward
 from tvmcast.runtime.errors import ArgumentError
+from tvmcast.runtime.execution.memory import Scratch
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -17,7 +18,7 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 def optimize(model: Module, precision: PrecisionLike = "float32") -> Module:
     """Makes `model` compile its `forward` for this CPU as it is called, and returns it.
 
-    It follows later changes to its weights. In training mode, and for a call that needs
+    It follows later changes to the model. In training mode, and for a call that needs
     gradients, PyTorch runs it.
 
     Args:
@@ -32,9 +33,10 @@ def optimize(model: Module, precision: PrecisionLike = "float32") -> Module:
     if isinstance(model, torch.jit.ScriptModule):
         raise ArgumentError("model: TorchScript cannot be traced; pass the Module it was made from")
     policy = policy_for(precision, host())
-    changes.forget(model)
+    writes.own_memory((*model.parameters(), *model.buffers()))
+    scratch = Scratch()
     for path, module in model.named_modules():
         # `generate` calls such inner models directly: an encoder, or what an adapter wraps.
         if not path or is_pretrained(module) or Forward.of(module):
-            Forward.install(module, policy, path)
+            Forward.install(module, policy, path, scratch)
     return model

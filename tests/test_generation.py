@@ -117,7 +117,7 @@ def test_generate_keeps_its_options_with_grouped_heads_and_a_sliding_window():
         model.load_state_dict({name: x.flip(0) for name, x in other.items()})
     same(**first)
     assert graphs_needed() == 3
-    graphs = [x for kinds in fast.forward._variants.kinds.values() for x in kinds]
+    graphs = [x for kinds in fast.forward._states.current().kinds.values() for x in kinds]
     functions = [
         variant.model()._instance.program.functions["main"]
         for kind in graphs

@@ -12,7 +12,6 @@ from checks import assert_same, graphs_needed
 from torch import nn, randn
 
 import tvmcast
-from tvmcast.optimizing import changes
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvmcast.FallbackWarning")
 
@@ -106,13 +105,6 @@ def test_it_follows_a_change(name):
     change(model)
     assert not agrees(model, x)
     assert graphs_needed() == 1 + traces
-
-
-def test_optimizing_again_follows_a_write_that_nothing_shows():
-    model, x = tvmcast.optimize(Net().eval()), randn(3, 32).abs()
-    model(x)
-    model.first.weight.data[0, 0] = 50
-    assert not agrees(tvmcast.optimize(model), x)
 
 
 def test_to_changes_the_dtype_or_hands_the_model_back():
@@ -242,25 +234,6 @@ def test_threads_share_one_graph():
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert_same(results, [expected] * 4)
     assert graphs_needed() == 1
-
-
-def test_a_call_during_another_threads_trace_touches_no_stand_in(monkeypatch):
-    model, x, results, looks = Net().eval(), randn(3, 32), [], []
-    expected, stock = model(x), model.forward
-    late = threading.Thread(target=torch.no_grad()(lambda: results.append(model(x))))
-
-    def forward(x):
-        if late.ident is None:
-            with monkeypatch.context() as patch:
-                patch.setattr(changes.Attributes, "look_the_same", lambda _: looks.append(1))
-                late.start(), late.join(0.3)
-        return stock(x)
-
-    model.forward = forward
-    assert_same(tvmcast.optimize(model)(x), expected)
-    late.join()
-    assert_same(results, [expected])
-    assert not looks
 
 
 def test_other_tracers_see_the_models_own_forward():

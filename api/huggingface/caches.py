@@ -136,7 +136,10 @@ def _with_every_mask() -> Iterator[None]:
     try:
         yield
     finally:
-        ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = stock
+        # What was set is an override, and one that stayed would look like a change to the model.
+        del ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+        if ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is not stock:
+            ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = stock
 
 
 def traced_step(

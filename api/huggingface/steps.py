@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tvmcast.compiler.frontends.torch.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.reads import HasEffects, Reads
+from tvmcast.compiler.frontends.torch.rehearsal import rehearsal
 from tvmcast.huggingface import caches
 from tvmcast.huggingface.caches import Layout, Shadow
 from tvmcast.optimizing.forward import in_pytorch
@@ -89,10 +91,13 @@ def _attempts(
         yield PerTensor(dims | sizes.of_cache(memory))
 
 
-def probed(forward: Callable[..., object], named: Mapping[str, Any], name: str) -> Any:
+def probed(
+    forward: Callable[..., object], named: Mapping[str, Any], name: str, reads: Reads | None = None
+) -> Any:
     """A copy of the cache after this call in PyTorch. Nothing else says what a model keeps."""
-    cache = copy.deepcopy(named[name])
-    in_pytorch(forward, **{**named, name: cache})
+    cache, rest = copy.deepcopy(named[name]), {k: x for k, x in named.items() if k != name}
+    with rehearsal(forward, rest, reads or Reads()):
+        in_pytorch(forward, **rest, **{name: cache})
     return cache
 
 
@@ -104,7 +109,10 @@ def _layout(
     key: Any = type(cache), windows if any(windows) else ()
     found: list[Any] = variants.kinds[key]
     if not found:
-        after, expected = probed(forward, named, names[0]), named[names[1]].shape[1]
+        with compile_lock:
+            variants.require_whole("it is given a cache")
+            probe = functools.partial(probed, forward, named, names[0], variants.reads)
+            after, expected = variants.guarding(probe), named[names[1]].shape[1]
         layers = filter(caches.is_filled, caches.parts(after)[0].layers)
         growth = {layer.get_seq_length() - own.get_seq_length() for layer in layers}
         found.append(growth == {expected} and not caches.obstacle(after) and Layout.of(after))
@@ -161,7 +169,17 @@ def _added(
     return found
 
 
-def call(
+def call(variants: Variants, *call: Any) -> object:
+    try:
+        return _extend(variants, *call)
+    except (NotOneGraph, HasEffects) as refusal:
+        if isinstance(refusal, NotOneGraph):
+            variants.refuse(refusal)
+        # Each piece would be handed the cache too.
+        raise ForPyTorch(str(refusal)) from None
+
+
+def _extend(
     variants: Variants,
     forward: Callable[..., object],
     named: dict[str, Any],
@@ -184,19 +202,14 @@ def call(
     _filled_in(named, tokens, memory.held[0], takes_mask)
     key: Hashable = frozenset(named), id(layout), _is_alone(batch, count, memory), count == 1
     keeps_all = any(getattr(layer, "record_past", False) for layer in own.layers)
-    try:
-        kind, tensors = kind_among(variants.kinds[key], named)
-        memory.reserve(count, keeps_all)
-        given = [*tensors, *memory.rulers(count)]
-        if not (found := _fitting(kind, given, memory)):
-            function = functools.partial(caches.traced_step, forward, layout, (cache_name, tokens))
-            with compile_lock:
-                found = _fitting(kind, given, memory)
-                found = found or _added(variants, kind, function, given, memory, tokens)
-    except NotOneGraph as refusal:
-        # Each piece would be handed the cache too.
-        variants.refuse(refusal)
-        raise ForPyTorch(str(refusal)) from None
+    kind, tensors = kind_among(variants.kinds[key], named)
+    memory.reserve(count, keeps_all)
+    given = [*tensors, *memory.rulers(count)]
+    if not (found := _fitting(kind, given, memory)):
+        function = functools.partial(caches.traced_step, forward, layout, (cache_name, tokens))
+        with compile_lock:
+            found = _fitting(kind, given, memory)
+            found = found or _added(variants, kind, function, given, memory, tokens)
     variant, sizes = found
     with profiler_span("optimized model"):
         outputs = variant.step(variant.model()._instance, sizes, given, memory)

@@ -10,21 +10,26 @@ from typing import Any
 
 import torch
 
-from tvmcast._compile import is_pretrained
 from tvmcast.compiler.frontends.torch.python_state import Ours
 from tvmcast.compiler.frontends.torch.structure import parameter_names
 from tvmcast.optimizing import calls
 from tvmcast.optimizing.kinds import ForPyTorch, NotOneGraph
-from tvmcast.optimizing.variants import Variants
+from tvmcast.optimizing.states import States
+from tvmcast.optimizing.variants import Subject, Variants
 from tvmcast.runtime.core import metrics
+from tvmcast.runtime.execution.arguments import ParameterNames
+from tvmcast.runtime.execution.memory import Scratch
 from tvmcast.runtime.policy import Policy
-from tvmcast.runtime.torch_compat import is_intercepted
+from tvmcast.runtime.torch_compat import (
+    calling_module,
+    function_modes,
+    has_global_hooks,
+    is_intercepted,
+)
 
 
 class _Thread(threading.local):
     is_in_pytorch = False
-    checked: set["Forward"] | None = None
-    """Inside `generate`, those that have been called."""
 
 
 _thread = _Thread()
@@ -39,14 +44,9 @@ def in_pytorch(function: Callable[..., Any], /, *args: object, **kwargs: object)
         _thread.is_in_pytorch = before
 
 
-# Pickles name this function.
 def generate(stock: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """Looking over a whole model would take a tenth of each token's time, so it is done once."""
-    before, _thread.checked = _thread.checked, set()
-    try:
-        return stock(*args, **kwargs)
-    finally:
-        _thread.checked = before
+    """Calls `stock`. Stored pickles have this function as a model's `generate`."""
+    return stock(*args, **kwargs)
 
 
 def _pieces(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -69,34 +69,32 @@ class Forward(Ours):
         path: str,
         replaced: Callable[..., object] | None,
     ) -> None:
-        self.__self__, self._policy, self._path, self._replaced = module, policy, path, replaced
+        self.__self__, self._policy, self._path, self.replaced = module, policy, path, replaced
+        self._scratch = Scratch()
 
     @staticmethod
     def of(module: torch.nn.Module) -> "Forward | None":
         found = vars(module).get("forward")
-        return found if isinstance(found, Forward) else None
+        return found if isinstance(found, Forward) and found.__self__ is module else None
 
     @classmethod
-    def install(cls, module: torch.nn.Module, policy: Policy | None, path: str) -> None:
-        earlier = cls.of(module)
-        replaced = earlier._replaced if earlier else vars(module).get("forward")
-        vars(module)["forward"] = cls(module, policy, path, replaced)
-        if (
-            not earlier
-            and is_pretrained(module)
-            and callable(stock := getattr(module, "generate", None))
-        ):
-            vars(module)["generate"] = functools.wraps(stock)(functools.partial(generate, stock))
+    def install(
+        cls, module: torch.nn.Module, policy: Policy | None, path: str, scratch: Scratch
+    ) -> None:
+        found = vars(module).get("forward")
+        replaced = found.replaced if isinstance(found, Forward) else found
+        vars(module)["forward"] = forward = cls(module, policy, path, replaced)
+        forward._scratch = scratch
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Forward, (self.__self__, self._policy, self._path, self._replaced)
+        return Forward, (self.__self__, self._policy, self._path, self.replaced)
 
-    @functools.cached_property
+    @property
     def __wrapped__(self) -> Callable[..., object]:
         """The module's own `forward`, whose signature callers inspect."""
-        return self._replaced or types.MethodType(type(self.__self__).forward, self.__self__)
+        return self.replaced or types.MethodType(type(self.__self__).forward, self.__self__)
 
-    @functools.cached_property
+    @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 
@@ -106,11 +104,10 @@ class Forward(Ours):
         return getattr(self.__wrapped__, name)
 
     @functools.cached_property
-    def _variants(self) -> Variants:
-        return Variants(self.__self__, self._policy, self._path)
+    def _states(self) -> States:
+        return States(Subject(self.__self__, self._policy, self._path, self._scratch))
 
-    @functools.cached_property
-    def _names(self) -> tuple[Any, set[str]]:
+    def _parameters(self) -> tuple[ParameterNames, set[str]]:
         """Its parameters, and those for which None is the same as nothing."""
         parameters = self.__signature__.parameters.values()
         return parameter_names(self.__wrapped__), {p.name for p in parameters if p.default is None}
@@ -123,13 +120,15 @@ class Forward(Ours):
             raise ForPyTorch("the call needs gradients; make it under torch.no_grad()")
         if torch.is_autocast_enabled("cpu"):
             raise ForPyTorch("torch.autocast is on; give optimize a precision instead")
+        if has_global_hooks():
+            raise ForPyTorch("there is a hook for all modules, which must run on every call")
+        if not all(isinstance(mode, torch.device) for mode in function_modes()):
+            raise ForPyTorch("a TorchFunctionMode expects to see every op")
 
-    def _compiled(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        self._require_inference()
-        checked = set() if _thread.checked is None else _thread.checked
-        self._variants.refresh(is_in_loop=self in checked)
-        checked.add(self)
-        parameters, optional = self._names
+    def _compiled(
+        self, variants: Variants, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        variants.parameters = parameters, optional = variants.parameters or self._parameters()
         named = parameters.by_name(args, kwargs)
         positional = list(named)[: len(args)]
         for name in optional.intersection(kwargs):
@@ -141,16 +140,33 @@ class Forward(Ours):
             from tvmcast.huggingface import steps
 
             takes_mask = "attention_mask" in optional
-            return steps.call(self._variants, forward, named, caches[0], takes_mask)
-        return calls.call(self._variants, forward, named)
+            return steps.call(variants, forward, named, caches[0], takes_mask)
+        return calls.call(variants, forward, named)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return self.__wrapped__(*args, **kwargs)
+            if self.replaced:
+                return self.replaced(*args, **kwargs)
+            return type(self.__self__).forward(self.__self__, *args, **kwargs)
         if _thread.is_in_pytorch or is_intercepted():
-            return self.__wrapped__(*args, **kwargs)
+            return self._for_caller(sys._getframe(1)).__wrapped__(*args, **kwargs)
+        return self._for_caller(sys._getframe(1))._call(args, kwargs)
+
+    def _for_caller(self, frame: types.FrameType) -> "Forward":
+        """A shallow copy of the module has this same object, until it gets its own here."""
+        caller = calling_module(frame)
+        if caller is None or caller is self.__self__ or vars(caller).get("forward") is not self:
+            return self
+        if is_intercepted():
+            return Forward(caller, self._policy, self._path, self.replaced)
+        Forward.install(caller, self._policy, self._path, self._scratch)
+        return vars(caller)["forward"]
+
+    def _call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+        variants = None
         try:
-            result = self._compiled(args, kwargs)
+            self._require_inference()
+            result = self._compiled(variants := self._states.current(), args, kwargs)
         except (ForPyTorch, NotOneGraph) as error:
             refusal = error.with_traceback(None)
         else:
@@ -163,10 +179,11 @@ class Forward(Ours):
         metrics.note_fallback(name, f"{refusal}. The modules inside it are compiled one by one")
         for path, piece in _pieces(self.__self__, self._path):
             if not Forward.of(piece):
-                Forward.install(piece, self._policy, path)
+                Forward.install(piece, self._policy, path, self._scratch)
         result = self.__wrapped__(*args, **kwargs)
         # Only now is it known that the fault was not in the arguments.
-        self._variants.refuse(refusal)
+        if variants:
+            variants.refuse(refusal)
         return result
 
     def __repr__(self) -> str:

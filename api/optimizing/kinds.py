@@ -64,9 +64,10 @@ class Kind:
 class NotOneGraph(Exception):
     """A kind of call cannot be compiled whole."""
 
-    def __init__(self, reason: str, kind: Kind) -> None:
+    def __init__(self, reason: str, kind: Kind | None = None) -> None:
         super().__init__(reason)
         self.kind = kind
+        """The calls that need not be tried again while the module stays as it is."""
 
 
 def _types(tensors: Sequence[Any]) -> list[Any]:

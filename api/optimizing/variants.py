@@ -1,9 +1,10 @@
-"""The compiled forms of one module's `forward`, which follow changes to the module."""
+"""The compiled forms of one module's `forward`, for one state of the module."""
 
 import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TypeVar
 
 import torch
 
@@ -12,14 +13,19 @@ from tvmcast.compiler import pipeline
 from tvmcast.compiler.backends.cpu import host
 from tvmcast.compiler.frontends.torch.capture import DependsOnValues
 from tvmcast.compiler.frontends.torch.examples import PerTensor
+from tvmcast.compiler.frontends.torch.python_state import PythonState
+from tvmcast.compiler.frontends.torch.reads import HasEffects, Reads
+from tvmcast.compiler.frontends.torch.structure import compiled_in
 from tvmcast.compiler.frontends.torch.tracing import Traced
+from tvmcast.compiler.jit import writes
+from tvmcast.compiler.jit.guards import Guard
 from tvmcast.compiler.progress import Progress
-from tvmcast.optimizing import changes
 from tvmcast.optimizing.kinds import ForPyTorch, Kind, NotOneGraph
 from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.core import metrics
 from tvmcast.runtime.errors import ArgumentError, CaptureError, UnsupportedOpError
+from tvmcast.runtime.execution.arguments import ParameterNames
 from tvmcast.runtime.execution.memory import Scratch
 from tvmcast.runtime.execution.model import Model, Shapes
 from tvmcast.runtime.execution.program import Program
@@ -28,11 +34,27 @@ from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import forward_hooks
 from tvmcast.runtime.torch_compat.tracing import compile_lock
 
+Result = TypeVar("Result")
 _MOST_GRAPHS = 16
-_ALWAYS_WATCHED = frozenset(
-    {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
-)
-_scratch = Scratch()
+_CHANGED = "the model changed while the call was being compiled"
+
+
+@dataclasses.dataclass
+class Subject:
+    """A module to compile, as a part of the model that the user holds."""
+
+    module: torch.nn.Module
+    policy: Policy | None
+    path: str
+    scratch: Scratch
+    has_had_effects: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.path or type(self.module).__name__
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [*self.module.parameters(), *self.module.buffers()]
 
 
 class _Prepared(Model):
@@ -55,40 +77,61 @@ def _progress(title: str) -> Progress:
     return progress
 
 
+def _types(tensors: Iterable[torch.Tensor]) -> list[object]:
+    return [(x.shape, x.dtype) for x in tensors]
+
+
 class Variant:
-    """One graph. Its weights are prepared when it is first needed, and again after a change."""
+    """One graph. Its weights are prepared when it is first needed, and again after a write."""
 
     step: Step
     """If it extends a cache, how to call it."""
 
-    def __init__(self, traced: Traced, policy: Policy | None, path: str, title: str) -> None:
+    def __init__(self, traced: Traced, subject: Subject, siblings: list["Variant"]) -> None:
         function = traced.functions["main"]
-        self.interface, self._arguments, self._title = function.interface, traced.arguments, title
-        self.reads = [stored.tensor for stored in function.captured.weights.values()]
-        self._weights, graph = function.lowered.weights, _inside(function.lowered.graph, path)
-        self._stages = pipeline.Stages(graph, Precision(policy), host())
-        if policy and not path:
-            policy._report_unmatched(node.origin for node in graph.nodes())
+        self.interface, self._arguments = function.interface, traced.arguments
+        self._subject, self._siblings = subject, siblings
+        self._weights, graph = function.lowered.weights, function.lowered.graph
+        self._types, graph = _types(self._weights), _inside(graph, subject.path)
+        self._stages = pipeline.Stages(graph, Precision(subject.policy), host())
+        if subject.policy and not subject.path:
+            subject.policy._report_unmatched(node.origin for node in graph.nodes())
         self.fits = functools.lru_cache(maxsize=1024)(self.interface.constraints.allow)
-        self._model: Model | None = None
+        self._bound: tuple[writes.Weights, Model | None] | None = None
 
     def model(self) -> Model:
-        if model := self._model:
-            return model
-        with compile_lock, _progress(self._title) as progress:
-            dense = list(map(on_host, self._weights))
-            identities = list(map(changes.identity, self._weights))
-            self._stages, main = pipeline.compile_function(
-                self._stages, [weight.data_ptr() for weight in dense], identities, progress
+        bound = self._bound
+        if not (bound and bound[0].are_unchanged()):
+            with compile_lock:
+                self._bound = bound = self._bind(*self._bound or (None, None))
+        if not bound[1]:
+            raise NotOneGraph(
+                f"{bound[0].exposed_bytes:,} bytes of its weights can be written unseen, through "
+                "shared memory or an array such as .numpy() gives. Delete the array, or clone them"
             )
-        program = Program({"main": main})
-        self._model = model = _Prepared(
-            self._arguments, {"main": self.interface}, program, _scratch
-        )
-        return model
+        return bound[1]
 
-    def drop_weights(self) -> None:
-        self._model = None
+    def _bind(
+        self, earlier: writes.Weights | None, model: Model | None
+    ) -> tuple[writes.Weights, Model | None]:
+        now = writes.Weights(self._weights, earlier)
+        if not now.can_be_checked:
+            return now, None
+        if model and earlier and earlier.identities == now.identities:
+            return now, model
+        for variant in self._siblings if model else ():
+            variant._bound = None
+        dense = list(map(on_host, self._weights))
+        if _types(dense) != self._types:
+            raise ForPyTorch(_CHANGED)
+        with _progress(self._subject.title) as progress:
+            self._stages, main = pipeline.compile_function(
+                self._stages, [x.const_data_ptr() for x in dense], now.identities, progress
+            )
+        if not now.are_unchanged() and writes.Weights(dense, now).identities != now.identities:
+            raise ForPyTorch(_CHANGED)
+        interfaces, program = {"main": self.interface}, Program({"main": main})
+        return now, _Prepared(self._arguments, interfaces, program, self._subject.scratch)
 
 
 def _is_users(hook: object) -> bool:
@@ -97,54 +140,56 @@ def _is_users(hook: object) -> bool:
 
 
 class Variants:
-    def __init__(self, module: torch.nn.Module, policy: Policy | None, path: str) -> None:
-        self.module, self._policy, self._path = module, policy, path
-        self.title, self._is_tracing = path or type(module).__name__, False
-        self._forget()
+    """The graphs for one state of a module. They hold for as long as `guard` does."""
 
-    def _forget(self) -> None:
+    def __init__(self, subject: Subject, reads: Reads | None = None) -> None:
+        self.subject, self.reads = subject, reads or Reads(refuses_effects=True)
         self.kinds: dict[Hashable, list[Kind]] = collections.defaultdict(list)
-        self._all: list[Variant] = []
-        self._names, self._refused = _ALWAYS_WATCHED, 0
-        self._watch()
-
-    def _watch(self) -> None:
-        self._attributes = changes.Attributes(self.module, self._names)
-        self._weights = changes.Weights(x for variant in self._all for x in variant.reads)
-
-    def refresh(self, is_in_loop: bool) -> None:
-        """Drops whatever a change to the module has outdated.
-
-        A loop has run only callbacks since its last call, so there only writes are looked for.
-        """
-        weights, attributes = self._weights, self._attributes
-        if is_in_loop and not weights.have_counted_writes():
-            return
-        # While another thread traces, the module holds stand-ins, which must not even be compared.
-        may_differ = self._is_tracing or weights.have_moved() or weights.were_written()
-        if not may_differ and attributes.look_the_same():
-            return
-        with compile_lock:
-            if self._weights.have_moved() or self._attributes.have_changed():
-                self._forget()
-            elif self._weights.were_written():
-                for variant in self._all:
-                    variant.drop_weights()
-                self._watch()
+        self.all: list[Variant] = []
+        self.refused = 0
+        self.parameters: tuple[ParameterNames, set[str]] | None = None
+        """Those of `forward`, and the ones for which None is the same as nothing."""
+        self._roots: list[object] = [subject.module]
+        writes.own_memory(subject.tensors())
+        self.guard = Guard(self._roots, self.reads)
 
     def refuse(self, refusal: NotOneGraph) -> None:
-        self._refused += not refusal.kind.obstacle
-        refusal.kind.obstacle = str(refusal)
+        if refusal.kind:
+            self.refused += not refusal.kind.obstacle
+            refusal.kind.obstacle = str(refusal)
 
-    def _require_whole(self, kind: Kind, reason: str) -> None:
-        module = self.module
-        if away := [x.device for x in (*module.parameters(), *module.buffers()) if not x.is_cpu]:
+    def require_whole(self, reason: str, kind: Kind | None = None) -> None:
+        if away := [x.device for x in self.subject.tensors() if not x.is_cpu]:
             raise ForPyTorch(f"the model is on {away[0]}, and not on the CPU")
-        if len(self._all) + self._refused >= _MOST_GRAPHS:
+        if len(self.all) + self.refused >= _MOST_GRAPHS:
             raise NotOneGraph(f"it has needed {_MOST_GRAPHS} graphs, and now {reason}", kind)
-        for path, inner in module.named_modules():
+        for path, inner in self.subject.module.named_modules():
             if path and any(map(_is_users, forward_hooks(inner))):
                 raise NotOneGraph(f"'{path}' has a hook, which must run on every call", kind)
+
+    def guarding(self, trace: Callable[[], Result], kind: Kind | None = None) -> Result:
+        """Runs `trace`, and then guards whatever it read. Hold `compile_lock`."""
+        templates = kind.arguments.templates.values() if kind else ()
+        self._roots += (x for template in templates for x in compiled_in(template))
+        live = PythonState(tuple(self._roots), None, {})
+        before, earlier = live.read(), self.guard
+        if not earlier.holds():
+            raise ForPyTorch(_CHANGED)
+        try:
+            result = trace()
+        finally:
+            guard = Guard(self._roots, self.reads)
+            # Another thread's change would be taken for the state that was traced.
+            if is_kept := earlier.holds() and not live.changes(before):
+                self.guard = guard
+        if not is_kept:
+            raise ForPyTorch(_CHANGED)
+        if guard.snapshot.obstacle:
+            raise NotOneGraph(guard.snapshot.obstacle, kind)
+        for mode, traced in self.reads.modes.items():
+            if mode() != traced:
+                raise NotOneGraph(f"it asks for torch.{mode.__name__}(), which a trace sets", kind)
+        return result
 
     def add(
         self,
@@ -155,21 +200,14 @@ class Variants:
         attempts: Iterable[PerTensor],
     ) -> Variant:
         """Compiles with the first of `attempts` whose graph takes `named`. Hold `compile_lock`."""
-        self._require_whole(kind, kind.why_new(shapes))
-        function.__self__ = self.module  # type: ignore[attr-defined]
-        try:
-            self._is_tracing = True
-            traced = self._trace(kind, function, named, attempts)
-        finally:
-            self._is_tracing = False
-        if traced.keeps_tensors:
-            raise NotOneGraph("it changes the tensors that it holds, or stores new ones", kind)
-        metrics.note_compile(f"{self.title}: {kind.why_new(shapes)}", may_be_a_loop=not self._path)
+        subject, reason = self.subject, kind.why_new(shapes)
+        self.require_whole(reason, kind)
+        function.__self__ = subject.module  # type: ignore[attr-defined]
+        traced = self.guarding(lambda: self._trace(kind, function, named, attempts), kind)
+        metrics.note_compile(f"{subject.title}: {reason}", may_be_a_loop=not subject.path)
         kind.seen.append(shapes)
-        self._all.append(Variant(traced, self._policy, self._path, self.title))
-        self._names |= {name for name in traced.attributes if "backward" not in name}
-        self._watch()
-        return self._all[-1]
+        self.all.append(Variant(traced, subject, self.all))
+        return self.all[-1]
 
     def _trace(
         self,
@@ -182,16 +220,18 @@ class Variants:
         tried: list[object] = []
         for dims in attempts:
             varying = {name: axes for name, axes in dims.items() if axes}
-            if varying in tried or isinstance(problem, DependsOnValues):
+            if varying in tried or isinstance(problem, DependsOnValues | HasEffects):
                 continue
             tried.append(varying)
             try:
-                with _progress(self.title) as progress:
-                    traced = Traced(
-                        function, (), named, dims, progress, smallest=2, passes_inputs=True
-                    )
+                with _progress(self.subject.title) as progress:
+                    traced = Traced(function, (), named, dims, progress, 2, self.reads)
                 traced.functions["main"].interface.constraints.check(traced.example_shapes)
                 return traced
             except (ArgumentError, CaptureError, UnsupportedOpError) as error:
                 problem = error
+        if isinstance(problem, HasEffects) and not self.subject.has_had_effects:
+            # It may only be filling a cache, and be one graph from the next call on.
+            self.subject.has_had_effects = True
+            raise ForPyTorch(str(problem))
         raise NotOneGraph(str(problem).partition(". Use ")[0], kind)

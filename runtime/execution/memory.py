@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import weakref
 from collections.abc import Sequence
 
 from tvmcast.runtime.errors import AllocationError
@@ -59,3 +60,11 @@ class Scratch:
 
     def empty(self) -> None:
         self._idle.clear()
+
+
+_shared = weakref.WeakValueDictionary[None, Scratch]()
+
+
+def shared_scratch() -> Scratch:
+    """One for all callers, which goes with the last program that has it."""
+    return _shared.setdefault(None, Scratch())

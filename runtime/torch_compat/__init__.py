@@ -6,14 +6,20 @@ Here are those for ops and tensors. `tracing` has the front end's, `dispatcher` 
 
 import contextlib
 import operator
+from collections.abc import Mapping, Sequence
+from types import FrameType
 
 import torch
 
 # Every op's type, and the flattening of nested arguments that export and Dynamo use.
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBase", "pytree"]
+
+_TRACED_CALL = "module_call_wrapper"
+"""What stands for `Module.__call__` while any thread traces."""
 
 DispatchKey = torch._C.DispatchKey
 without_autocast = torch._C._DisableAutocast
@@ -23,6 +29,15 @@ without_autocast = torch._C._DisableAutocast
 def declaration(op: OpOverload) -> torch.FunctionSchema:
     """The op's parameters, its overload's name, and what it writes to."""
     return op._schema
+
+
+def written_operands(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[torch.Tensor]:
+    parameters = op._schema.arguments
+    given = dict(zip((p.name for p in parameters), args), **kwargs)
+    written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+    return [x for x in pytree.tree_leaves(written) if isinstance(x, torch.Tensor)]
 
 
 def is_dispatched(op: OpOverload) -> bool:
@@ -52,6 +67,33 @@ def is_intercepted() -> bool:
         or torch._C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_TABLES = frozenset(
+    name for name, x in vars(torch.nn.Module()).items() if isinstance(x, dict | set)
+).difference(MEMBER_TABLES)
+"""A module's other tables: its hooks, and the buffers that it does not save."""
+
+
+def has_global_hooks() -> bool:
+    """Whether something runs around the `forward` of every module."""
+    module, call = torch.nn.modules.module, torch.nn.Module.__call__
+    is_stock = call is torch.nn.Module._wrapped_call_impl or call.__code__.co_name == _TRACED_CALL
+    return bool(module._global_forward_hooks or module._global_forward_pre_hooks) or not is_stock
+
+
+def calling_module(frame: FrameType) -> torch.nn.Module | None:
+    """The module whose `__call__` this frame is a part of, if any."""
+    is_call = frame.f_code.co_qualname.startswith("Module._call_impl")
+    return frame.f_locals["self"] if is_call else None
+
+
+def function_modes() -> list[object]:
+    """This thread's `TorchFunctionMode`s. The one for a default device is given as that device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [mode.device if type(mode) is DeviceContext else mode for mode in modes]
 
 
 def forward_hooks(module: torch.nn.Module) -> list[object]:

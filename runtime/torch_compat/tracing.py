@@ -2,8 +2,10 @@
 
 # ruff: noqa: F401, I001
 
+import concurrent.futures.thread
 import contextlib
 import copy
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -38,6 +40,15 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 
+# A child would inherit a trace's patches and locks, with no thread to undo them, so a fork waits.
+# The lock of thread pools, which a compile needs meanwhile, is registered earlier and taken later.
+os.register_at_fork(
+    before=compile_lock.acquire,
+    after_in_parent=compile_lock.release,
+    after_in_child=compile_lock.release,
+)
+
+_WRAPPERS = ("torch.export.", "tvmcast.compiler.frontends.torch.")
 CHATTY_LOGGERS = (
     "torch._export.non_strict_utils",
     "torch._subclasses.fake_tensor",
@@ -60,6 +71,9 @@ def only_this_threads_modules() -> Iterator[None]:
     def call(tracer: Any, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != owner:
             return forward(*args, **kwargs)
+        # Global hooks are for the model's modules, and not for those that are put around it.
+        if type(module).__module__.startswith(_WRAPPERS):
+            forward = module.forward
         return stock_call(tracer, module, forward, args, kwargs)
 
     def read(tracer: Any, name: str, value: Any, proxies: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,16 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from tvmcast.compiler.frontends.torch import structure
 from tvmcast.compiler.frontends.torch.examples import Example, tie_sizes
 from tvmcast.compiler.frontends.torch.lowering.origins import ROOT
+from tvmcast.compiler.frontends.torch.private_modules import PrivateModules
 from tvmcast.compiler.frontends.torch.python_state import (
     Change,
     Comparisons,
     Contents,
     PythonState,
     generator_states,
+    rewind_generators,
 )
+from tvmcast.compiler.frontends.torch.reads import Reads
 from tvmcast.compiler.frontends.torch.watching import Watch
 from tvmcast.runtime.errors import ArgumentError, CaptureError
 from tvmcast.runtime.execution.arguments import Arguments, overlapping
@@ -38,7 +42,7 @@ def key_of(tensor: torch.Tensor) -> TensorKey:
     if tensor.layout is not torch.strided or not tensor.numel() or tensor.is_meta:
         return (id(tensor),)
     return (
-        tensor.data_ptr(),
+        tensor.const_data_ptr(),
         tensor.shape,
         tensor.stride(),
         tensor.dtype,
@@ -100,6 +104,19 @@ def _flattened(value: object) -> tuple[object, ...]:
     )
 
 
+def _has_traced(value: object) -> bool:
+    return any(isinstance(x, structure.TRACED) for x in pytree.tree_leaves(value))
+
+
+def undo(state: PythonState, before: list[Contents], reads: Reads) -> None:
+    """Undoes what a trace changed, and keeps what only another thread can have."""
+
+    def is_ours(change: Change) -> bool:
+        return reads.may_have_written(change.key) or _has_traced(change.new)
+
+    state.restore(before, is_ours if threading.active_count() > 1 else bool)
+
+
 class Call:
     """One trace of the model. Its results are followed by the new value of each of `rebound`.
 
@@ -112,21 +129,24 @@ class Call:
         model: Callable[..., object],
         arguments: Arguments,
         positional: int,
+        reads: Reads,
         earlier: set[TensorKey] | None = None,
         flips: bool = False,
     ) -> None:
         self._model, self._arguments, self._positional = model, arguments, positional
-        self._earlier, self._state = earlier, PythonState(model)
+        self._earlier, self._reads, self.private = earlier, reads, PrivateModules(reads)
+        given = arguments.with_tensors([None] * len(arguments.names))
+        self._state = PythonState(model, self.private, given)
         self._outside = self._state.read()
-        self.watch, self.comparisons = Watch(), Comparisons(flips)
+        self.watch, self.comparisons = Watch(reads), Comparisons(flips)
         self.result: Template = Constant(None)
         self.rebound: list[Stored] = []
         self.shared: list[str] = []
         """The rebound tensors that end up in the same memory as another."""
         self.drifting = list(self._state.iterators)
         """The names of the other Python state that the call changed."""
-        self.keeps_tensors = False
-        """Whether the call left a tensor somewhere in the model."""
+        self.changed: list[str] = []
+        """The names of all the state that it changed, but for a library's private notes."""
         self.paths = {
             key_of(entry.stored.tensor): entry.stored.path
             for entry in reversed(self._entries(self._outside))
@@ -211,16 +231,19 @@ class Call:
         by_id = {id(entry.traced): entry for entry in entries}
         holders = collections.Counter(id(entry.traced) for entry in entries)
         new = {key: value for key, (_, value) in self.watch.new_data.items() if key in by_id}
+        self.changed += [by_id[key].stored.path for key in new]
         self.drifting += [
             by_id[key].stored.path for key in new if not _is_alike(by_id[key].traced, new[key])
         ]
         for change in self._state.changes(before):
             pairs = _pairs(change)
-            self.keeps_tensors |= pytree.tree_any_only(torch.Tensor, lambda _: True, change.new)
+            path = self._state.places[change.place].path(change.key)
+            is_public = not str(change.key).startswith("_") or change.key in self._reads.users_names
+            self.changed += [path] if is_public or _has_traced(change.new) else []
             if pairs and all(holders[id(old)] == 1 for old, _ in pairs):
                 new |= {id(old): self.watch.current(value) for old, value in pairs}
             else:
-                self.drifting.append(self._state.places[change.place].path(change.key))
+                self.drifting.append(path)
         new = {key: value for key, value in new.items() if _is_alike(by_id[key].traced, value)}
         self.rebound = [by_id[key].stored for key in new]
         finals = (new.get(key, entry.traced) for key, entry in by_id.items()) if new else ()
@@ -235,18 +258,21 @@ class Call:
         before, generators = self._state.read(), generator_states()
         entries, given = self._entries(before), list(zip(self._arguments.names, tensors))
         versions, leaves = _versions(entries), dict[str, Any]()
+        for stored, *_, traced in entries:
+            vars(traced).update(vars(stored.tensor) | vars(traced))
         try:
             held = [(entry.stored.path, entry.traced) for entry in entries]
             with self._keeping_layouts([*given, *held]), self.watch.watching():
                 if self._earlier is not None:
                     self._call_earlier(tensors, before, self._earlier)
                 self.result = structure.take_apart(self._call(tensors), "", leaves)
+            self.private.take_over_writes()
             new_values = self._new_values(before, entries)
         finally:
-            self._state.restore(before)
-        self.drifting += [
-            name for name, now in generator_states().items() if now != generators[name]
-        ]
+            undo(self._state, before, self._reads)
+            drawn = rewind_generators(generators, self._reads)
+        self.drifting += drawn
+        self.changed += drawn
         written = (e for e, old, new in zip(entries, versions, _versions(entries)) if old != new)
         require_apart(
             (entry.stored for entry in entries), {key_of(e.stored.tensor) for e in written}

@@ -231,9 +231,10 @@ def capture(call: Call, examples: Sequence[Example]) -> Captured:
         stand_ins = tuple(example.stand_in() for example in examples)
         dims = for_export(examples)
         shapes = {"tensors": dims} if any(dims) else None
-        program = torch.export.export(
-            call.module(examples), stand_ins, dynamic_shapes=shapes, strict=False
-        )
+        with call.private.in_use():
+            program = torch.export.export(
+                call.module(examples), stand_ins, dynamic_shapes=shapes, strict=False
+            )
         return _describe(program, examples, call)
 
 

@@ -36,7 +36,7 @@ from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arguments import overlapping
 from tvmcast.runtime.execution.constraints import solve
 from tvmcast.runtime.execution.gpu import driver
-from tvmcast.runtime.execution.memory import Scratch
+from tvmcast.runtime.execution.memory import shared_scratch
 from tvmcast.runtime.execution.program import Instance, Program
 from tvmcast.runtime.execution.weights import Identity, new_serial
 from tvmcast.runtime.policy import Policy
@@ -54,7 +54,6 @@ from tvmcast.runtime.torch_compat.tracing import (
     run_with_rng_state,
 )
 
-_scratch = Scratch()
 _frozen = WeakIdKeyDictionary()
 _REPLAYS = (run_and_save_rng_state, run_with_rng_state)
 _seen_in_pieces: set[Policy | None] = set()
@@ -174,7 +173,7 @@ class _CompiledSegment:
         ]
         with Progress() as progress:
             self._stages, main = compile_function(self._stages, addresses, identities, progress)
-        instance = Instance(Program({"main": main}), _scratch)
+        instance = Instance(Program({"main": main}), shared_scratch())
         if self._freezes or not weights:
             bound[key] = instance, [weakref.ref(w, lambda _: bound.pop(key, None)) for w in weights]
         return instance

@@ -1,6 +1,7 @@
 """Takes a model's own arguments and results apart into tensors, and templates to rebuild them."""
 
 import argparse
+import contextlib
 import copy
 import copyreg
 import enum
@@ -8,7 +9,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,20 +23,24 @@ from tvmcast.runtime.torch_compat import pytree
 
 TENSORS = (torch.Tensor, np.ndarray)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+TRACED = (torch.Tensor, *_SYMBOLIC)
 _OPAQUE = (type, types.ModuleType, enum.Enum, torch.nn.Module, *TENSORS, *_SYMBOLIC)
 _NUMBER = np.dtype("V1")
 """The dtype of an array that stands for a number in a `sample`."""
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+def is_data(value: object) -> bool:
+    is_namespace = isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    return is_namespace or hasattr(type(value), "__dataclass_fields__")
+
+
 def fields_of(value: object) -> dict[str, object] | None:
     """The attributes of an object that is only data. A logger or a function is not."""
     kind = type(value)
     # `make_dataclass` leaves its classes in the module `types`.
-    is_data = isinstance(value, types.SimpleNamespace | argparse.Namespace)
-    is_data = is_data or hasattr(kind, "__dataclass_fields__")
     is_library = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    if isinstance(value, _OPAQUE) or (is_library and not is_data):
+    if isinstance(value, _OPAQUE) or (is_library and not is_data(value)):
         return None
     slots = [name for name in copyreg._slotnames(kind) if hasattr(value, name)]  # type: ignore[attr-defined]
     if not slots and not hasattr(value, "__dict__"):
@@ -70,7 +75,8 @@ def _open(kind: type, value: Any) -> Parts | None:
 
 
 def _instance(kind: type, labels: Sequence[str], fields: list[object]) -> object:
-    instance: object = object.__new__(kind)
+    base: Any = types.SimpleNamespace if issubclass(kind, types.SimpleNamespace) else object
+    instance = base.__new__(kind)
     for label, field in zip(labels, fields):
         if hasattr(instance, "__dict__") and label[1:] not in copyreg._slotnames(kind):  # type: ignore[attr-defined]
             vars(instance)[label[1:]] = field
@@ -85,7 +91,12 @@ def _size(sizes: list[Any]) -> tuple[object, ...]:
     )
 
 
-def _itself(value: object, _: list[object]) -> object:
+def _itself(value: object, labels: Sequence[str], fields: list[object]) -> object:
+    """The object, unless someone has changed it since it had these fields."""
+    now = _open(type(value), value) or {}
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if list(now) != labels or list(now.values()) != fields:
+            return _instance(type(value), labels, fields)
     return value
 
 
@@ -98,9 +109,9 @@ def _rebuilder(
         return functools.partial(Outputs, value.names)
     if not pytree.tree_is_leaf(value):
         return _one_level(value)[1].unflatten
-    if has_tensors:
+    if has_tensors or is_data(value):
         return functools.partial(_instance, type(value), labels)
-    return functools.partial(_itself, value)
+    return functools.partial(_itself, value, labels)
 
 
 def take_apart(
@@ -131,6 +142,16 @@ def sample(template: Template) -> object:
     if isinstance(template, Slot):
         return np.empty(0, _NUMBER) if template.is_number else torch.empty(0, device="cpu")
     return template.value
+
+
+def compiled_in(template: Template) -> Iterator[object]:
+    """The constants in a template, and the classes of its containers."""
+    if isinstance(template, Container):
+        yield from getattr(template.open, "args", ())
+        for child in template.children.values():
+            yield from compiled_in(child)
+    elif isinstance(template, Constant):
+        yield template.value
 
 
 def parameter_names(function: Callable[..., object]) -> ParameterNames:

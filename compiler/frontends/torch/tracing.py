@@ -15,6 +15,7 @@ from tvmcast.compiler.frontends.torch.calling import Call, Stored, TensorKey, ke
 from tvmcast.compiler.frontends.torch.capture import Captured
 from tvmcast.compiler.frontends.torch.examples import Example, examples_of
 from tvmcast.compiler.frontends.torch.lowering.driver import Lowered, lower
+from tvmcast.compiler.frontends.torch.reads import HasEffects, Reads
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.core.symbolic import Size, Symbol, evaluate, substitute
 from tvmcast.runtime.errors import ArgumentError, TvmcastError
@@ -127,7 +128,8 @@ class Traced:
     """A model that has been traced and lowered, to be built under any policy.
 
     Beside `main`, it has a function for each dynamic size of 0 or 1 at which its graph differs,
-    from `smallest` up. With `passes_inputs`, the caller puts returned inputs in the result.
+    from `smallest` up. A caller that gives `reads` stands in for the live model. It puts returned
+    inputs in the result, and a call that changes the model is refused.
     """
 
     def __init__(
@@ -138,14 +140,10 @@ class Traced:
         dynamic_shapes: object,
         progress: Progress,
         smallest: int = 0,
-        passes_inputs: bool = False,
+        reads: Reads | None = None,
     ) -> None:
         progress.start("tracing")
-        self._smallest, self._passes_inputs = smallest, passes_inputs
-        self.attributes: set[str] = set()
-        """The names that the model looked up on its modules."""
-        self.keeps_tensors = False
-        """Whether a call writes to a tensor of the model's, or leaves one in it."""
+        self._smallest, self._is_live = smallest, reads is not None
         if isinstance(model, ExportedProgram):
             if dynamic_shapes is not None:
                 raise ArgumentError("an ExportedProgram's shapes are fixed by torch.export.export")
@@ -154,7 +152,9 @@ class Traced:
             capture.require_unquantised(model)
             entry = model.forward if isinstance(model, torch.nn.Module) else model
             self.arguments = structure.arguments_of(structure.parameter_names(entry), args, kwargs)
-            self._new_call = functools.partial(Call, model, self.arguments, len(args))
+            self._new_call = functools.partial(
+                Call, model, self.arguments, len(args), reads or Reads()
+            )
         given = zip(self.arguments.tensors(args, kwargs), self.arguments.names)
         tensors = [structure.as_tensor(value, name, allows_gpu=True) for value, name in given]
         examples = examples_of(self.arguments, tensors, dynamic_shapes)
@@ -172,11 +172,12 @@ class Traced:
         with capture.tracing():
             call = self._new_call()
             captured = capture.capture(call, examples)
+            changed = [*call.changed, *(x.path for x, _ in captured.written_state.values())]
+            if self._is_live and changed:
+                raise HasEffects(f"it changes '{changed[0]}', which must happen on every call")
             probes.require_no_drift(call, captured, examples, self._new_call)
             layouts = probes.layouts(call, captured, examples, self._new_call)
-        self.attributes |= call.watch.attributes
-        self.keeps_tensors |= call.keeps_tensors or bool(captured.written_state)
-        captured = captured.passing_inputs() if self._passes_inputs else captured
+        captured = captured.passing_inputs() if self._is_live else captured
         # An axis of 0 or 1 can turn a copy into a view.
         written = call.watch.written_views_or_copies(only_copies=not layouts)
         shaky: list[object] = [n for x in written for n in x.shape]

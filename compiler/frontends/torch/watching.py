@@ -13,9 +13,11 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from tvmcast.compiler.frontends.torch.reads import Reads
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.device import ctc
 from tvmcast.runtime.torch_compat import pytree, storage_id, writes_to
+from tvmcast.runtime.torch_compat.tracing import FakeTensor
 
 _DROPOUTS = (
     "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout"
@@ -27,6 +29,7 @@ _DROPOUT_FUNCTIONS = {
     if hasattr(space, name)
 }
 _VIEW_OR_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as", "to"}
+_READ_VALUES = {"__array__", "__dlpack__", "numpy", "tolist"}
 _READ_OFFSETS = {
     "as_strided",
     "as_strided_",
@@ -96,16 +99,15 @@ class _Generator:
 
 
 class Watch(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, reads: Reads) -> None:
         super().__init__()
+        self._reads = reads
         self.assumptions: list[sympy.Basic] = []
         """What the model's code found true of the sizes. Export takes each to be at least 2, and
         does not record what follows from that."""
         self.sets_seed = self.reads_strides = self.reads_offsets = False
         self.new_data: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Each tensor whose `.data` was assigned, with its new value, by its id."""
-        self.attributes: set[str] = set()
-        """The names that were looked up on any module."""
         self._views_or_copies: list[tuple[list[torch.Tensor], list[int], bool]] = []
         self._thread = threading.get_ident()
 
@@ -127,7 +129,18 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        # Nearly all of a trace's time goes here, where none of the model's code runs.
+        recorder = sys.getprofile()
+        try:
+            sys.setprofile(None)
+            return self._watched(function, args, kwargs or {})
+        finally:
+            sys.setprofile(recorder)
+
+    def _watched(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _READ_VALUES and not isinstance(args[0], FakeTensor):
+            self._reads.by_value.append(args[0])
         if name == "__set__" and function.__self__.__name__ == "data":
             self.new_data[id(args[0])] = args[0], self.current(args[1]).detach()
             return None
@@ -140,7 +153,7 @@ class Watch(TorchFunctionMode):
             and (unchanged := idle_dropout_input(function, args, kwargs)) is not None
         ):
             return torch.ops.aten.alias.default(unchanged)
-        if name in _READ_STRIDES and _is_models(sys._getframe(1)):
+        if name in _READ_STRIDES and _is_models(sys._getframe(2)):
             self.reads_strides = True
             self.reads_offsets |= name in _READ_OFFSETS
         # PyTorch cannot trace its own, whose sizes depend on the lengths.
@@ -162,15 +175,6 @@ class Watch(TorchFunctionMode):
             return result
 
         return method
-
-    def _noting_attributes(self) -> Callable[[object, str], object]:
-        note, stock = self.attributes.add, torch.nn.Module.__getattribute__
-
-        def look_up(module: Any, name: str) -> object:
-            note(name)
-            return stock(module, name)
-
-        return look_up
 
     def _note_branch(self, outcome: sympy.Basic, condition: sympy.Basic) -> None:
         self.assumptions.append(condition if outcome else sympy.Not(condition))
@@ -203,11 +207,9 @@ class Watch(TorchFunctionMode):
                 method = self._noting(getattr(kind, f"__{name}__"), note)
                 patches.enter_context(_patched(kind, f"__{name}__", method))
             patches.enter_context(_patched(torch.random, "default_generator", _Generator(self)))
-            patches.enter_context(
-                _patched(torch.nn.Module, "__getattribute__", self._noting_attributes())
-            )
             seed, state = torch.initial_seed(), torch.default_generator.clone_state()
-            yield
+            with self._reads.recording():
+                yield
             if torch.initial_seed() != seed:
                 self.sets_seed = True
                 torch.default_generator.set_state(state.get_state())

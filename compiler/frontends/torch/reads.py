@@ -1,0 +1,207 @@
+"""Records which Python code runs while a model is traced, and so what it can have read."""
+
+import contextlib
+import dis
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+
+from tvmcast.runtime.core.origin import is_users_file
+from tvmcast.runtime.errors import CaptureError
+
+_PACKAGES = (*site.getsitepackages(), site.getusersitepackages(), *torch.__path__, *np.__path__)
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
+_TRACER = ("/sympy/", "/mpmath/", "/numpy/", "/typing_extensions.py")
+_TRUSTED = ("/torch/", "/transformers/")
+"""These keep nothing but tensors in a caller's containers, and only log."""
+_OUTSIDE = {"_io", "_queue", "_random", "_socket", "io", "posix", "random", "time"}
+_CLOCKS_AND_TERMINAL = {"datetime.now", "datetime.today", "date.today", "input", "print"}
+_MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_num_threads)
+_MUTATORS = (
+    "add append appendleft clear delattr discard extend extendleft heappop heappush heappushpop "
+    "heapreplace insert insort move_to_end pop popitem popleft remove reverse rotate setattr "
+    "setdefault setitem shuffle sort subtract update __setattr__ __setitem__"
+)
+_READ_VARIABLE = os.environ.__getitem__.__code__
+
+
+class HasEffects(CaptureError):
+    """A call does something that a graph would not do again."""
+
+
+def is_installed(file: str | None) -> bool:
+    return (file or "").startswith((*_PACKAGES, *_STANDARD))
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD) and not file.startswith(_PACKAGES)
+
+
+def _is_trusted(file: str) -> bool:
+    return is_installed(file) and any(part in file for part in _TRUSTED)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_models(file: str) -> bool:
+    if _is_standard(file) or (is_installed(file) and any(part in file for part in _TRACER)):
+        return False
+    return is_users_file(file) or "/torch/nn/" in file
+
+
+def _strings(constants: Any) -> Iterator[str]:
+    for each in constants:
+        if isinstance(each, str):
+            yield each
+        elif isinstance(each, tuple | frozenset):
+            yield from _strings(each)
+
+
+class _Names(NamedTuple):
+    """The names in one function's bytecode."""
+
+    all: frozenset[str]
+    globals: frozenset[str]
+    imported: frozenset[str]
+    stored: frozenset[str]
+    mutates: bool
+    """Whether it may change a container, under a key that the bytecode does not show."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> _Names:
+    steps = list(dis.get_instructions(code))
+
+    def operands(*kinds: str) -> frozenset[str]:
+        return frozenset(step.argval for step in steps if step.opname.endswith(kinds))
+
+    names = frozenset((code.co_name, *code.co_names, *_strings(code.co_consts)))
+    in_globals = operands("_GLOBAL", "LOAD_NAME")
+    stored = operands("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL")
+    rebinds_a_cell = not operands("STORE_DEREF").isdisjoint(code.co_freevars)
+    in_place = any(step.opname == "BINARY_OP" and step.argrepr.endswith("=") for step in steps)
+    return _Names(
+        names,
+        names if "globals" in in_globals else in_globals,
+        operands("IMPORT_NAME"),
+        stored | {"cell_contents"} if rebinds_a_cell else stored,
+        in_place
+        or bool(operands("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"))
+        or not names.isdisjoint(_MUTATORS.split()),
+    )
+
+
+def _callers_line(frame: FrameType | None) -> str | None:
+    """The model's own line that led here through nothing but the standard library."""
+    while frame and _is_standard(frame.f_code.co_filename):
+        frame = frame.f_back
+    file = frame.f_code.co_filename if frame else ""
+    is_own = _is_models(file) and not _is_trusted(file)
+    return f"{file}:{frame.f_lineno}" if frame and is_own else None
+
+
+class Reads:
+    """With `refuses_effects`, a trace stops before it prints, or reads a clock or a file."""
+
+    def __init__(self, refuses_effects: bool = False) -> None:
+        self.refuses_effects = refuses_effects
+        self.names: set[str] = set()
+        """Each attribute or key that any of the code names, or that was looked up on a module."""
+        self.users_names: set[str] = set()
+        """Those in code that is not installed."""
+        self.code: set[CodeType] = set()
+        self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        """The globals of that code, by id, each with the names that it uses."""
+        self.imported: set[str] = set()
+        self.variables: set[str] = set()
+        """Those of the environment."""
+        self.modes: dict[Callable[[], object], object] = {}
+        """PyTorch's settings that the model asked for, and the answers."""
+        self.by_value: list[torch.Tensor] = []
+        """The model's tensors that it turned into lists or arrays."""
+        self.effect: str | None = None
+        self.bypasses_modules = False
+        """Whether the code sets attributes with `object.__setattr__`."""
+        self._stored: set[str] = set()
+        self._mutates = False
+        self._seen: set[tuple[int, int]] = set()
+        self._importing: FrameType | None = None
+
+    def may_have_written(self, key: object) -> bool:
+        """False if only another thread can have changed the entry with this key."""
+        return self._mutates or key in self._stored
+
+    def _note_code(self, frame: FrameType) -> None:
+        code, file = frame.f_code, frame.f_code.co_filename
+        names = _names_in(code)
+        self._seen.add((id(code), id(frame.f_globals)))
+        self.code.add(code)
+        self.names |= names.all
+        self._stored |= names.stored
+        _, used = self.globals.setdefault(id(frame.f_globals), (frame.f_globals, set()))
+        used |= names.globals
+        if not _is_trusted(file):
+            self._mutates |= names.mutates
+            names_a_base = not names.all.isdisjoint(("object", "Module"))
+            self.bypasses_modules |= names_a_base and "__setattr__" in names.all
+        if not is_installed(file):
+            self.users_names |= names.all
+            self.imported |= names.imported
+
+    def _note_builtin(self, frame: FrameType, function: Any) -> None:
+        owner = getattr(function, "__self__", None)
+        package = getattr(function, "__module__", None) or type(owner).__module__
+        name = getattr(function, "__qualname__", "")
+        if package in _OUTSIDE or name in _CLOCKS_AND_TERMINAL:
+            if self.refuses_effects and (line := _callers_line(frame)):
+                self.effect = f"it calls {name} ({line}), which must happen on every call"
+                raise HasEffects(self.effect)
+        elif _is_models(file := frame.f_code.co_filename):
+            self.names.add(name)
+            if function in _MODES and not _is_trusted(file):
+                self.modes[function] = function()
+
+    def _note(self, frame: FrameType, event: str, argument: object) -> None:
+        code = frame.f_code
+        if self._importing:
+            if event == "return" and frame is self._importing:
+                self._importing = None
+        elif event == "c_call":
+            self._note_builtin(frame, argument)
+        elif event == "call":
+            if code is _READ_VARIABLE:
+                self.variables.add(frame.f_locals["key"])
+            elif code.co_name == "_find_and_load":
+                self._importing = frame
+            elif _is_models(code.co_filename) and (id(code), id(frame.f_globals)) not in self._seen:
+                self._note_code(frame)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self.effect = None
+        stock, before = torch.nn.Module.__getattribute__, sys.getprofile()
+
+        def look_up(module: Any, name: str) -> object:
+            self.names.add(name)
+            return stock(module, name)
+
+        with mock.patch.object(torch.nn.Module, "__getattribute__", look_up):
+            try:
+                sys.setprofile(self._note)
+                yield
+            finally:
+                sys.setprofile(before if callable(before) else None)
+                # cProfile's hook is in C, and only its own method puts it back.
+                getattr(before, "enable", bool)()
+                self._importing = None
+        # The model may have caught the error.
+        if self.effect:
+            raise HasEffects(self.effect)

@@ -1,0 +1,45 @@
+"""The private APIs that tell, cheaply, whether a dict, a tensor or a storage has changed."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch._C._dynamo import guards
+
+dict_version: Callable[[dict], int] = guards.dict_version
+"""A number that changes with every write to a dict."""
+
+is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def same_forms(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test of the same tensors later, which passes if their dtypes, sizes and strides are kept.
+
+    It also fails if `requires_grad` or the thread's inference mode differs.
+    """
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Marks its storage until anyone asks for a pointer to write through. Nothing is copied.
+
+    False for memory that is not PyTorch's own.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage, in Python or in C++."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def is_held_outside_python(tensor: torch.Tensor) -> bool:
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def move_to_own_memory(storage: torch.UntypedStorage) -> None:
+    """Copies its bytes to memory that PyTorch allocates. Every tensor on it follows."""
+    storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
