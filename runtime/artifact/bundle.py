@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import tvm_ffi
 import typing_extensions
 
@@ -89,6 +90,25 @@ def _suffix(manifest: manifests.Document, name: str) -> str:
     return str(list(manifests.functions_of(manifest)).index(name) or "")
 
 
+def _code_files(contents: Contents) -> dict[str, memoryview]:
+    """Each function's code, by its path in the bundle."""
+    manifest = contents.manifest
+    pairs = itertools.product(manifests.functions_of(manifest), _CODE.items())
+    return {
+        f"lib/{kind}{_suffix(manifest, name)}.{extension}": contents.sections[
+            manifests.section_name(kind, name)
+        ]
+        for name, (kind, extension) in pairs
+    }
+
+
+def _word_sum(file: memoryview) -> int:
+    """A checksum that takes one line of C: the sum of the file's 64-bit words."""
+    count = len(file) // 8
+    total = int(np.frombuffer(file, "<u8", count).sum())
+    return (total + int.from_bytes(file[8 * count :], "little")) % 2**64
+
+
 def _header(contents: Contents) -> str:
     """The manifest's numbers, for the C example. None of its text gets in."""
     manifest, weights = contents.manifest, contents.sections["weights"]
@@ -100,12 +120,15 @@ def _header(contents: Contents) -> str:
         for name in manifests.functions_of(manifest)
         for line in _function_in_c(contents, name, offsets)
     )
+    own = (ARTIFACT, f"lib/{native.RUNTIME_LIBRARY}", *_code_files(contents))
     lines = [
         "/* Written by `tvmcast bundle`. */",
         f"#define SIZES {len(manifest['example_sizes'])}",
         f"#define INPUTS {len(manifest['inputs'])}",
         f"#define OUTPUTS {len(manifest['outputs'])}",
-        f"#define ARTIFACT_BYTES {contents.offsets['weights'] + len(weights)}LL",
+        f"#define ARTIFACT_BYTES {len(contents.file)}LL",
+        f"#define ARTIFACT_SUM {_word_sum(contents.file)}ULL",
+        "#define OWN_FILES " + ", ".join(f'"{path}"' for path in own),
         " \\\n  ".join(["#define RUN_THE_FUNCTION_THAT_FITS(s, paths)", *choices]),
     ]
     return "\n".join(lines) + "\n"
@@ -123,7 +146,8 @@ def copy_loader(folder: Path, packages: Path | None) -> None:
     shutil.copytree(ffi, folder / "tvm_ffi", ignore=unused)
     # tvm_ffi finds its library through its own record of installed files.
     for record in ffi.parent.glob("apache_tvm_ffi-*.dist-info"):
-        shutil.copytree(record, folder / record.name)
+        # That one says from where on this machine it was installed.
+        shutil.copytree(record, folder / record.name, ignore=lambda *_: ["direct_url.json"])
     shutil.copy(typing_extensions.__file__, folder)
     (folder / "lib").mkdir(exist_ok=True)
     shutil.copy(runtime, folder / "lib")
@@ -131,6 +155,7 @@ def copy_loader(folder: Path, packages: Path | None) -> None:
 
 def bundle(source: Path, folder: Path, packages: Path | None) -> None:
     """`packages` holds TVM's wheels for the artifact's machine, if that is not like this one."""
+    atomic.remove_abandoned(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ArtifactError(f"{folder} already exists; remove it, or name another folder")
     with loading.reading(source) as contents:
@@ -150,15 +175,12 @@ def bundle(source: Path, folder: Path, packages: Path | None) -> None:
             f"apache-tvm-ffi=={tvm_ffi.__version__}"
         )
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with atomic.replacing(folder, is_folder=True) as partial:
+    with atomic.filling(folder) as partial:
         (partial / "lib").mkdir()
-        shutil.copyfile(source, partial / ARTIFACT)
+        (partial / ARTIFACT).write_bytes(contents.file)
         if runs_from_c:
-            for name, (kind, extension) in itertools.product(
-                manifests.functions_of(manifest), _CODE.items()
-            ):
-                code = contents.sections[manifests.section_name(kind, name)]
-                (partial / "lib" / f"{kind}{_suffix(manifest, name)}.{extension}").write_bytes(code)
+            for path, code in _code_files(contents).items():
+                (partial / path).write_bytes(code)
             (partial / "model.h").write_text(header)
             shutil.copy(Path(__file__).with_name("run_bundle.c"), partial)
         copy_loader(partial, packages)

@@ -3,6 +3,7 @@
 docs/artifacts.md has the layout.
 """
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -11,7 +12,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ LARGEST_MANIFEST = 16 << 20
 DEEPEST_MANIFEST = 64
 _HEADER = struct.Struct("<8sQ32s")
 _PAGE = 4096
+_CHUNK = 256 << 10
+"""Each is hashed as soon as it is read, while it is still in the CPU's cache."""
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -35,6 +38,11 @@ class Contents(NamedTuple):
     sections: dict[str, memoryview]
     offsets: dict[str, int]
     """Where each section starts in the file."""
+
+    @property
+    def file(self) -> memoryview:
+        """The whole file that `read` checked."""
+        return memoryview(next(iter(self.sections.values())).obj).toreadonly()
 
 
 def _aligned(position: int) -> int:
@@ -86,7 +94,7 @@ def write(
         file.writelines(parts)
 
 
-def _manifest(pages: mmap.mmap | bytes | memoryview) -> tuple[dict[str, Any], int]:
+def _manifest(pages: memoryview) -> tuple[dict[str, Any], int]:
     if not MAGIC.startswith(pages[: len(MAGIC)]):
         raise ArtifactError("it is not a tvmcast artifact")
     if len(pages) < _HEADER.size:
@@ -114,16 +122,35 @@ def _manifest(pages: mmap.mmap | bytes | memoryview) -> tuple[dict[str, Any], in
 
 
 def read(path: Path) -> Contents:
-    """Maps the file, and checks all of it."""
+    """Copies the file into memory, and checks all of the copy.
+
+    A mapping of the file would change, or fault, when someone writes into the file.
+    """
     if not stat.S_ISREG(path.stat().st_mode):
         raise ArtifactError("it is not a regular file")
     with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
+        if not (size := os.fstat(file.fileno()).st_size):
             raise ArtifactError("it is empty")
-        return parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        pages = memoryview(memory)
+
+        def read_to(stop: int) -> None:
+            wanted = pages[file.tell() : stop]
+            if file.readinto(wanted) < len(wanted):
+                raise ArtifactError("it was truncated while it was read")
+
+        return _checked(pages.toreadonly(), read_to)
 
 
-def parse(pages: mmap.mmap | bytes | memoryview) -> Contents:
+def parse(data: bytes | memoryview) -> Contents:
+    return _checked(memoryview(data), lambda stop: None)
+
+
+def _checked(pages: memoryview, read_to: Callable[[int], None]) -> Contents:
+    """Checks `pages`, which hold the file only as far as `read_to` has been asked to go."""
+    read_to(_HEADER.size + LARGEST_MANIFEST)
     manifest, start = _manifest(pages)
     try:
         table = {
@@ -135,12 +162,16 @@ def parse(pages: mmap.mmap | bytes | memoryview) -> Contents:
             for name, entry in manifest["sections"].items()
         }
         end = max(stop for _, stop, _ in table.values())
-        sections = {name: memoryview(pages)[first:stop] for name, (first, stop, _) in table.items()}
+        sections = {name: pages[first:stop] for name, (first, stop, _) in table.items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ArtifactError("its manifest has no valid table of sections") from None
     if end != len(pages):
         raise ArtifactError("it is truncated" if end > len(pages) else "it has been appended to")
     for name, section in sections.items():
-        if hashlib.sha256(section).hexdigest() != table[name][2]:
+        (first, _, checksum), digest = table[name], hashlib.sha256()
+        for at in range(0, len(section), _CHUNK):
+            read_to(first + at + _CHUNK)
+            digest.update(section[at : at + _CHUNK])
+        if digest.hexdigest() != checksum:
             raise ArtifactError(f"its section {name!r} is damaged or altered: the checksum differs")
     return Contents(manifest, sections, {name: entry[0] for name, entry in table.items()})

@@ -59,7 +59,7 @@ def is_current(manifest: manifests.Document) -> bool:
 
 
 def program_in(contents: Contents, rebuild: Rebuild) -> Program:
-    """Loads an artifact's program, whose constants are the file's own pages."""
+    """Loads an artifact's program, whose constants point into `contents`."""
     manifest, sections, _ = contents
     if reason := obstacle(manifest):
         raise ArtifactError(reason)

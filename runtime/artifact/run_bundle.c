@@ -5,16 +5,15 @@
  *   ./run SIZE... INPUT... OUTPUT...
  *
  * `tvmcast inspect` lists the sizes, inputs and outputs in order. Each file holds a tensor's raw
- * row-major elements. TVM_NUM_THREADS sets the thread count. No checksum is verified here.
+ * row-major elements. TVM_NUM_THREADS sets the thread count.
  */
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <sys/stat.h>
 #include <tvm/ffi/c_api.h>
 #include <unistd.h>
 
@@ -95,11 +94,39 @@ static char *allocate(int64_t bytes) {
   return memory;
 }
 
+/* A copy, because a mapping would change, or fault, when someone writes into the file. */
+static char *read_whole(const char *path, int64_t bytes) {
+  char *memory = allocate(bytes);
+  FILE *source = fopen(path, "rb");
+  require(source && (int64_t)fread(memory, 1, bytes + 1, source) == bytes,
+          "missing, or of the wrong size: ", path);
+  fclose(source);
+  return memory;
+}
+
+/* Reads the artifact, and checks that it is the one whose code is in lib/. */
+static char *read_artifact(void) {
+  char *artifact = read_whole("model.tvmcast", ARTIFACT_BYTES);
+  memset(artifact + ARTIFACT_BYTES, 0, 8);
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < (ARTIFACT_BYTES + 7) / 8; i++) sum += ((uint64_t *)artifact)[i];
+  require(sum == ARTIFACT_SUM, "model.tvmcast has changed; bundle it again", "");
+  return artifact;
+}
+
+static int is_same_file(const char *one, const char *other) {
+  struct stat a, b;
+  return !stat(one, &a) && !stat(other, &b) && S_ISREG(a.st_mode) && a.st_dev == b.st_dev &&
+         a.st_ino == b.st_ino;
+}
+
+static void protect(const char *input, char **outputs) {
+  for (int i = 0; i < OUTPUTS; i++)
+    require(!is_same_file(input, outputs[i]), "an output would overwrite the input ", input);
+}
+
 static int run(const Function *f, char **paths) {
-  int file = open("model.tvmcast", O_RDONLY);
-  require(lseek(file, 0, SEEK_END) == ARTIFACT_BYTES, "model.tvmcast is missing or changed", "");
-  char *artifact = mmap(NULL, ARTIFACT_BYTES, PROT_READ, MAP_SHARED, file, 0);
-  require(artifact != MAP_FAILED, "cannot map model.tvmcast", "");
+  char *artifact = read_artifact();
 
   int words = f->sizes.length + f->inputs.length + f->outputs.length + f->weights.length +
               f->scratch.length;
@@ -108,14 +135,7 @@ static int run(const Function *f, char **paths) {
   table[-1] = -1;
 
   for (int i = 0; i < f->sizes.length; i++) *next++ = f->sizes.at[i];
-  for (int i = 0; i < INPUTS; i++) {
-    int64_t bytes = f->inputs.at[i];
-    char *memory = allocate(bytes);
-    FILE *source = fopen(paths[i], "rb");
-    require(source && (int64_t)fread(memory, 1, bytes + 1, source) == bytes,
-            "missing, or of the wrong size: ", paths[i]);
-    *next++ = (intptr_t)memory;
-  }
+  for (int i = 0; i < INPUTS; i++) *next++ = (intptr_t)read_whole(paths[i], f->inputs.at[i]);
   for (int i = 0; i < f->state.length; i++) *next++ = (intptr_t)(artifact + f->state.at[i]);
   int64_t seed = getpid();
   if (f->inputs.length > INPUTS + f->state.length) *next++ = (intptr_t)&seed;
@@ -145,6 +165,9 @@ int main(int argc, char **argv) {
   int64_t s[SIZES + 1];
   for (int i = 0; i < SIZES; i++) s[i] = atoi(argv[1 + i]);
   char **paths = argv + 1 + SIZES;
+  const char *own[] = {OWN_FILES};
+  for (size_t i = 0; i < sizeof own / sizeof *own; i++) protect(own[i], paths + INPUTS);
+  for (int i = 0; i < INPUTS; i++) protect(paths[i], paths + INPUTS);
   RUN_THE_FUNCTION_THAT_FITS(s, paths)
   require(0, "a size is outside what the model was compiled for", "");
 }

@@ -1,4 +1,4 @@
-"""The safetensors layout of an artifact's weights, mapped in place: a bundle has only NumPy."""
+"""The safetensors layout of an artifact's weights, used in place: a bundle has only NumPy."""
 
 import json
 import math

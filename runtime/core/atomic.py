@@ -34,10 +34,10 @@ def remove_abandoned(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _partial(folder: Path, is_folder: bool) -> Iterator[tuple[Path, int]]:
+def _partial(folder: Path, is_folder: bool, mode: int = 0o666) -> Iterator[tuple[Path, int]]:
     while True:
         path = folder / f".{secrets.token_hex(8)}.partial"
-        path.mkdir() if is_folder else path.touch(exist_ok=False)
+        path.mkdir() if is_folder else path.touch(mode, exist_ok=False)
         with contextlib.ExitStack() as held:
             held.callback(_remove, path)
             # Where it is gone, another writer took it for abandoned. Some file systems lack locks.
@@ -55,7 +55,7 @@ def replacing(
 ) -> Iterator[Path]:
     """An empty file or folder to fill, which then takes the place of `target`.
 
-    What `is_cached` need not survive a power loss, and the cache tidies its own folder.
+    What `is_cached` is private and need not survive a power loss. The cache tidies its own folder.
     """
     path = Path(os.path.realpath(target))
     if not is_folder and os.path.exists(target) and not os.path.isfile(target):
@@ -65,14 +65,29 @@ def replacing(
     try:
         if not is_cached:
             remove_abandoned(path.parent)
-        with _partial(path.parent, is_folder) as (partial, descriptor):
+        mode = 0o600 if is_cached else 0o666
+        with _partial(path.parent, is_folder, mode) as (partial, descriptor):
             yield partial
             if not is_cached:
                 os.fsync(descriptor)
-            with contextlib.suppress(FileNotFoundError):
-                partial.chmod(stat.S_IMODE(path.stat().st_mode))
+                with contextlib.suppress(FileNotFoundError):
+                    partial.chmod(stat.S_IMODE(path.stat().st_mode))
             partial.replace(path)
     except OSError as error:
         if error.errno is None or ".partial" not in str(error.filename or ".partial"):
             raise
         raise type(error)(error.errno, error.strerror, os.fspath(target)) from None
+
+
+@contextlib.contextmanager
+def filling(target: Path) -> Iterator[Path]:
+    """An empty folder to fill, whose files then appear in `target`, which is missing or empty."""
+    if not target.is_dir():
+        with replacing(target, is_folder=True) as partial:
+            yield partial
+        return
+    # It may be a mount, or a shell's working folder, which would not follow a replacement.
+    with _partial(target, is_folder=True) as (partial, _):
+        yield partial
+        for path in list(partial.iterdir()):
+            path.rename(target / path.name)
