@@ -1,5 +1,7 @@
 """The disk cache."""
 
+import os
+import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,8 @@ from torch import nn, randn
 import tvmcast
 from tvmcast.compiler import builds
 from tvmcast.runtime.artifact import cache
+
+KEY = "0" * 64
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +65,67 @@ def test_a_damaged_entry_costs_one_recompile(folder, damage):
 def test_a_folder_that_cannot_be_written_costs_only_recompiles(folder):
     folder.write_text("a file in its place")
     assert [compiles(), compiles()] == [1, 1]
+
+
+def give_away(path):
+    if os.geteuid():
+        pytest.skip("only root can give a file to another user")
+    os.chown(path, 4321, -1)
+
+
+EXPOSURES = {
+    "group": lambda path: path.chmod(0o770),
+    "others": lambda path: path.chmod(0o707),
+    "owner": give_away,
+}
+
+
+@pytest.mark.parametrize("how", EXPOSURES)
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_a_folder_that_others_could_write_is_not_used(folder, monkeypatch, recwarn, how, level):
+    (folder.parent / "link").symlink_to(folder / "a" / "b")
+    monkeypatch.setenv("TVMCAST_CACHE_DIR", str(folder.parent / "link"))
+    cache.store(KEY, {}, {"code": [b"first"]})
+    assert cache.load(KEY) and not cache.obstacle()
+    EXPOSURES[how](exposed := folder.joinpath(*"ab"[:level]))
+    cache.store("1" * 64, {}, {"code": [b"second"]})
+    assert cache.load(KEY) is None and len(cache.entries()) == 1
+    assert [str(each.message) for each in recwarn] == [f"the disk cache is off: {cache.obstacle()}"]
+    assert str(exposed) in cache.obstacle()
+
+
+def test_a_sticky_folder_may_hold_the_cache_but_not_be_it(folder):
+    folder.parent.chmod(0o1777)
+    assert [compiles(), compiles()] == [1, 0]
+    folder.chmod(0o1777)
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        assert compiles() == 1
+
+
+@pytest.mark.parametrize("how", [*EXPOSURES, "link"])
+def test_an_entry_that_others_could_write_is_replaced(folder, how):
+    cache.store(KEY, {}, {"code": [b"theirs"]})
+    (entry,) = folder.iterdir()
+    (elsewhere := folder.parent / "elsewhere").write_bytes(before := entry.read_bytes())
+    if how == "link":
+        entry.unlink()
+        entry.symlink_to(elsewhere)
+    else:
+        EXPOSURES[how](entry)
+    assert cache.load(KEY) is None
+    cache.store(KEY, {}, {"code": [b"ours"]})
+    assert cache.load(KEY).sections["code"] == b"ours" and elsewhere.read_bytes() == before
+
+
+def test_what_the_cache_makes_is_private_under_any_umask(folder, monkeypatch):
+    monkeypatch.setenv("TVMCAST_CACHE_DIR", str(folder / "below"))
+    before = os.umask(0)
+    try:
+        cache.store(KEY, {}, {"code": [b"ours"]})
+    finally:
+        os.umask(before)
+    made = [folder, *folder.rglob("*")]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in made] == [0o700, 0o700, 0o600]
 
 
 def test_the_least_recently_used_entries_go_first(folder, monkeypatch):

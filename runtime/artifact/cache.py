@@ -1,14 +1,18 @@
 """The disk cache of compiled code. It never holds weights, and never makes a compile fail."""
 
 import contextlib
+import functools
 import os
 import re
+import stat
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.core import atomic
+from tvmcast.runtime.core.origin import users_line
 from tvmcast.runtime.errors import ArgumentError, ArtifactError
 
 DEFAULT_MEGABYTES = 1024
@@ -39,6 +43,51 @@ def capacity() -> int:
         raise ArgumentError(f"TVMCAST_CACHE_MB: expected a number, got {given!r}") from None
 
 
+def _exposure(path: Path, is_parent: bool = False) -> str | None:
+    """How another user could have written to `path`, if one could."""
+    status = path.lstat()
+    if status.st_uid not in (0, os.geteuid()):
+        return f"{path} belongs to another user"
+    # In a sticky folder such as /tmp, others cannot replace what is ours.
+    is_sticky = is_parent and status.st_mode & stat.S_ISVTX
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_sticky:
+        return f"other users can write to {path}"
+    return None
+
+
+def _obstacle_in(home: Path, creates: bool) -> str | None:
+    """Checks from the root down, so that nobody can swap a folder that has passed."""
+    for path in (*reversed(home.parents), home):
+        if creates and not os.path.lexists(path):
+            path.mkdir(mode=0o700, exist_ok=True)
+        if reason := _exposure(path, is_parent=path != home):
+            return f"{reason}; set TVMCAST_CACHE_DIR to a folder that only you can write to"
+    return None
+
+
+def obstacle() -> str | None:
+    """Why the code in the cache's folder cannot be trusted, if it cannot."""
+    with contextlib.suppress(OSError):
+        return _obstacle_in(Path(os.path.realpath(folder())), creates=False)
+    return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn_explicit(f"the disk cache is off: {reason}", RuntimeWarning, *users_line())
+
+
+def _path_of(key: str, creates: bool) -> Path | None:
+    """Where an entry belongs, unless the cache is off."""
+    if not capacity():
+        return None
+    home = Path(os.path.realpath(folder()))
+    if reason := _obstacle_in(home, creates):
+        _warn_once(reason)
+        return None
+    return home / f"{key}.build"
+
+
 def entries() -> list[Entry]:
     """The cache's entries, the least recently used first."""
     found = []
@@ -63,10 +112,9 @@ def shrink(nbytes: int) -> int:
 
 
 def load(key: str) -> container.Contents | None:
-    if not capacity():
-        return None
-    path = folder() / f"{key}.build"
     try:
+        if not (path := _path_of(key, creates=False)) or _exposure(path):
+            return None
         contents = container.read(path)
     except (OSError, ArtifactError):
         return None
@@ -76,12 +124,12 @@ def load(key: str) -> container.Contents | None:
 
 
 def store(key: str, manifest: Mapping[str, Any], sections: Mapping[str, container.Pieces]) -> None:
-    if not (limit := capacity()):
-        return
-    path = folder() / f"{key}.build"
+    limit = capacity()
     with contextlib.suppress(OSError, ArtifactError):
-        # What is found here gets run, so nobody else may write to it.
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (path := _path_of(key, creates=True)):
+            return
+        # What was refused may be a link, which a write would follow.
+        path.unlink(missing_ok=True)
         container.write(path, {"key": key, **manifest}, sections, is_cached=True)
         total, stores = _usage.get(path.parent, (limit, 0))
         total += path.stat().st_size
