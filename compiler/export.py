@@ -46,6 +46,14 @@ def _storable(function: Function, stages: Stages) -> Function:
     return dataclasses.replace(built, constants=function.constants)
 
 
+def _portable(program: Program) -> Program:
+    functions = {
+        name: dataclasses.replace(function, plan=function.plan.portable())
+        for name, function in program.functions.items()
+    }
+    return dataclasses.replace(program, functions=functions)
+
+
 def _fused(main: Graph) -> dict[str, Graph]:
     return fuse({"prepare": Graph((), ()), "main": main})
 
@@ -65,7 +73,7 @@ def describe(
             raise TargetError(f"there is nothing here to link the code with; {advice}")
         stored = {name: _storable(each, stages[name]) for name, each in program.functions.items()}
         program = dataclasses.replace(program, functions=stored)
-    functions, state, sections = manifest.describe_program(program)
+    functions, state, sections = manifest.describe_program(_portable(program))
     graphs = {}
     for name, interface in interfaces.items():
         result = nesting.to_json(interface.result, interface.outputs)
@@ -77,7 +85,7 @@ def describe(
         functions[name] |= manifest.interface_to_json(interface)
         functions[name] |= {"result": result, "outputs": [spec.to_json() for spec in outputs]}
         for entry, graph in stages[name].functions("optimized").items():
-            graphs[manifest.section_name(entry, name)] = graph_json.to_json(graph)
+            graphs[manifest.section_name(entry, name)] = graph_json.to_json(graph, is_portable=True)
     sections["graph"] = [zlib.compress(json.dumps(graphs).encode())]
     if has_code and isinstance(target, CpuTarget):
         sections["pool"] = [target.thread_pool()]

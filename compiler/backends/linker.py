@@ -4,6 +4,7 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -12,6 +13,10 @@ from pathlib import Path
 from tvmcast.runtime.errors import TargetError
 
 _SECONDS = 300
+_SECTION = struct.Struct("<4xI16xQQI20x")
+"""A 64-bit ELF section's type, offset, size, and the section that it refers to."""
+_DYNAMIC_ENTRY = struct.Struct("<qQ")
+_SHT_DYNAMIC, _DT_RPATH, _DT_RUNPATH = 6, 15, 29
 
 
 def find(architecture: str) -> list[str] | None:
@@ -35,6 +40,26 @@ def require(architecture: str) -> list[str]:
     return command
 
 
+def _without_search_paths(library: bytes) -> bytes:
+    """Removes the folders of this machine that conda's compilers and LD_RUN_PATH write in."""
+    if not library.startswith(b"\x7fELF\x02\x01"):
+        return library
+    elf, (table, count) = bytearray(library), struct.unpack_from("<40xQ12xH", library)
+    sections = list(_SECTION.iter_unpack(library[table : table + count * _SECTION.size]))
+    for _, start, size, strings in (each for each in sections if each[0] == _SHT_DYNAMIC):
+        kept = b""
+        for tag, value in _DYNAMIC_ENTRY.iter_unpack(library[start : start + size]):
+            if tag in (_DT_RPATH, _DT_RUNPATH):
+                first = sections[strings][1] + value
+                # A symbol's name may share the end of the string, but has no slash.
+                length = library[first : library.index(0, first)].rfind(b"/") + 1
+                elf[first : first + length] = bytes(length)
+            else:
+                kept += _DYNAMIC_ENTRY.pack(tag, value)
+        elf[start : start + size] = kept.ljust(size, b"\0")
+    return bytes(elf)
+
+
 def link(objects: Iterable[bytes], architecture: str) -> bytes:
     command = require(architecture)
     with tempfile.TemporaryDirectory() as folder:
@@ -45,7 +70,7 @@ def link(objects: Iterable[bytes], architecture: str) -> bytes:
         command = [*command, "-shared", "-s", "-o", "library.so", *names, "-lm"]
         try:
             subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=_SECONDS)
-            return Path(folder, "library.so").read_bytes()
+            return _without_search_paths(Path(folder, "library.so").read_bytes())
         except (OSError, subprocess.SubprocessError) as error:
             said = (getattr(error, "stderr", None) or b"").decode(errors="replace")[-500:]
             raise TargetError(

@@ -26,7 +26,8 @@ def _decode(value: Any) -> Any:
     return value
 
 
-def to_json(graph: Graph) -> dict[str, Any]:
+def to_json(graph: Graph, is_portable: bool = False) -> dict[str, Any]:
+    """Describes a graph. What `is_portable` names no folder of this machine."""
     numbers = {node: at for at, node in enumerate(topological([*graph.params, *graph.results]))}
     nodes = [
         {
@@ -35,7 +36,7 @@ def to_json(graph: Graph) -> dict[str, Any]:
             "shape": _encode(node.shape),
             "dtype": node.dtype,
             "attrs": {key: _encode(value) for key, value in sorted(node.attrs.items())},
-            "origin": node.origin,
+            "origin": node.origin.portable() if is_portable else node.origin,
             **({"further": _encode(node.further)} if node.further else {}),
         }
         for node in numbers

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import glob
+import os
 import sys
+from pathlib import Path, PureWindowsPath
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 _LIBRARIES = ("torch", "tvmcast", "tvmcast.compiler", "tvmcast.runtime")
 
@@ -31,6 +33,18 @@ def users_line() -> tuple[str, int]:
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
 
 
+@functools.lru_cache(maxsize=4096)
+def _in_package(file: str) -> str:
+    """A source file's path from its outermost package down, or else its name."""
+    # A .pt2 file may have been traced on Windows, and this class takes both separators.
+    parts = [PureWindowsPath(file).name]
+    for folder in Path(file).parents:
+        if not folder.name.isidentifier() or not os.path.isfile(folder / "__init__.py"):
+            break
+        parts.insert(0, folder.name)
+    return "/".join(parts)
+
+
 class Origin(NamedTuple):
     """The ATen op, module and source line behind a Relax binding."""
 
@@ -51,6 +65,10 @@ class Origin(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.op} in {self.module}" if self.module else self.op
+
+    def portable(self) -> Self:
+        """This origin without the folders of the machine that traced it."""
+        return self._replace(file=_in_package(self.file))
 
     def __str__(self) -> str:
         module = f" in module '{self.module}'" if self.module else ""

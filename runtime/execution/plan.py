@@ -1,6 +1,6 @@
 """What a compiled function needs in order to run, as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from tvmcast.runtime.core import symbolic
@@ -74,6 +74,11 @@ class Plan:
     def overflow(self, code: int) -> PrecisionOverflowError | None:
         found = (guard for guard in self.guards if guard.code == code)
         return next((PrecisionOverflowError.of(g.advice, g.origin) for g in found), None)
+
+    def portable(self) -> Self:
+        """This plan without the folders of the machine that built it."""
+        guards = tuple(guard._replace(origin=guard.origin.portable()) for guard in self.guards)
+        return replace(self, origins=tuple(map(Origin.portable, self.origins)), guards=guards)
 
     def to_json(self) -> dict[str, Any]:
         specs = {key: [spec.to_json() for spec in getattr(self, key)] for key in _TENSORS}
