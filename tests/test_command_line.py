@@ -3,10 +3,12 @@
 import json
 import math
 import os
+import random
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from torch import nn
 from tvm.target import Target
 
 import tvmcast
+from tvmcast.cli import tensor_files
 from tvmcast.cli.commands import main
 
 AARCH64_PACKAGES = Path(__file__).parent.parent / "build" / "aarch64"
@@ -143,6 +146,60 @@ def test_a_bundle_runs_with_only_numpy(command):
     np.testing.assert_allclose(np.load("out.npy"), expected(), atol=1e-5)
 
 
+def test_a_bundle_fills_the_working_folder(command, monkeypatch):
+    artifact = Path(__file__).parent / "fixtures" / "v2.tvmcast"
+    command("bundle", artifact, "-o", "new")
+    names = sorted(path.relative_to("new") for path in Path("new").rglob("*"))
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    command("bundle", artifact, "-o", ".")
+    assert sorted(Path().rglob("*")) == names
+    assert Path("model.tvmcast").read_bytes() == artifact.read_bytes()
+
+
+def test_generate_escapes_only_what_steers_a_terminal(monkeypatch, capsys):
+    text = "日本\u3000語\u00a0👩\u200d🔧 می\u200cرود\u200f \U0001fae8\n\t"
+    generator = mock.MagicMock(manifest={"generation": {}})
+    generator.stream.return_value = [text, "\x1b[2J\x9b\r\x07\x7f"]
+    monkeypatch.setattr(tvmcast, "load", lambda path: generator)
+    assert main(["generate", "m.tvmcast", "hello"]) == 0
+    assert capsys.readouterr().out == text + r"\x1b[2J\x9b\r\x07\x7f" + "\n"
+
+
+def test_any_damage_to_a_tensor_file_is_one_error_or_harmless(tmp_path):
+    values, chance = np.arange(3000, dtype="f4").reshape(60, 50), random.Random(0)
+    np.save(tmp_path / "x.npy", values)
+    np.savez(tmp_path / "x.npz", values)
+    np.savez_compressed(tmp_path / "small.npz", values)
+    safetensors.numpy.save_file({"0": values}, tmp_path / "x.safetensors")
+    for path in list(tmp_path.iterdir()):
+        whole, refused = path.read_bytes(), 0
+        damaged = [whole.replace(b"60, 50", b"10, 50"), whole[:-1], whole[:20], b""]
+        # Only an archive has a checksum for its values.
+        places = [*range(200), *range(-80, 0)] if path.suffix == ".npz" else range(64)
+        damaged += [whole[:at] + chance.randbytes(1) + whole[at:][1:] for at in places]
+        for content in damaged:
+            path.write_bytes(content)
+            try:
+                unnamed, named = tensor_files.read([str(path)])
+            except tvmcast.TvmcastError as error:
+                assert path.name in str(error) and "\n" not in str(error)
+                refused += 1
+            else:
+                for array in [*unnamed, *named.values()]:
+                    assert array.values.tobytes() == values.tobytes()
+        assert refused > 50
+
+
+def test_a_damaged_weight_in_a_pt2_file_is_refused(command):
+    model = nn.Linear(4, 3)
+    torch.export.save(torch.export.export(model, (torch.ones(4),)), path := Path("model.pt2"))
+    weight = model.weight.detach().numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, bytes(len(weight))))
+    printed = command("compile", path, "-o", "m.tvmcast", fails=True)
+    assert "model.pt2 is damaged" in printed and printed.count("\n") == 1
+
+
 def c_example(command, is_aarch64):
     """Bundles m.tvmcast, and returns a function that runs it from C and gives its complaints."""
     compiler, emulator, packages = "cc", [], []
@@ -231,6 +288,14 @@ def test_the_c_example_runs_a_bundle(command, target):
     assert run(IDS) == ""
     np.testing.assert_allclose(np.fromfile("out.raw", "f4"), expected().ravel(), atol=1e-5)
     assert "index out of range" in run(IDS + 30) and "outside" in run(np.tile(IDS, 3))
+    Path("out.raw").unlink()
+    for name in ("ids.raw", "model.tvmcast", "lib/kernels.so"):
+        Path("out.raw").symlink_to(name)
+        assert f"would overwrite the input {name}" in run(IDS)
+        Path("out.raw").unlink()
+    whole = Path("model.tvmcast").read_bytes()
+    Path("model.tvmcast").write_bytes(whole[:-8] + b"changed!")
+    assert "model.tvmcast has changed" in run(IDS)
 
 
 def test_the_c_example_picks_the_function_for_its_sizes(command):

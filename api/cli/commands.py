@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import time
+import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,44 +24,60 @@ _BENCH_SECONDS, _FEWEST_RUNS = 2.0, 5
 _NEW_TOKENS = 256
 
 
+def _protect_inputs(options: Options, tensors: Sequence[str], *others: str | Path | None) -> None:
+    from tvmcast.cli import outputs, tensor_files
+
+    paths = (path for _, path in map(tensor_files.name_and_path, tensors))
+    outputs.protect([*others, *paths], options.output)
+
+
 def _compile(options: Options) -> Report:
     """compile a .onnx or .pt2 file, a module:callable or a Hugging Face model to an artifact"""
-    from tvmcast.cli import sources
+    from tvmcast.cli import outputs, sources
     from tvmcast.compiler.backends import targets
 
+    _protect_inputs(options, options.input, options.policy, *sources.files_named(options.source))
     precision = tvmcast.Policy.load(options.policy) if options.policy else options.precision
     if advice := targets.resolve(options.target).missing_tools():
         raise TargetError(f"cannot save code for {options.target}: {advice}")
     if not options.output.parent.is_dir():
         raise ArgumentError(f"the folder {options.output.parent} does not exist")
-    model, args, kwargs, shapes = sources.find(options.source, options.input, options.dynamic)
-    shapes = sources.fixed_sizes(model, options.size) if options.size else shapes
-    tvmcast.compile(model, args, kwargs, options.target, precision, shapes).save(options.output)
-    return {"artifact": str(options.output), "bytes": options.output.stat().st_size}
+    # The model's code may change the working folder.
+    output = options.output.absolute()
+    with outputs.protecting_model(output) as folders:
+        model, args, kwargs, shapes = sources.find(options.source, options.input, options.dynamic)
+        folders += sources.folders_of(model)
+        shapes = sources.fixed_sizes(model, options.size) if options.size else shapes
+        compiled = tvmcast.compile(model, args, kwargs, options.target, precision, shapes)
+    compiled.save(output)
+    return {"artifact": str(options.output), "bytes": output.stat().st_size}
 
 
 def _fit_policy(options: Options) -> Report:
     """find the policy with the least precision within an error budget"""
     from tvmcast._compile import as_torch_model
-    from tvmcast.cli import sources
+    from tvmcast.cli import outputs, sources
 
-    policy = tvmcast.Policy
+    _protect_inputs(options, options.sample, options.start, *sources.files_named(options.source))
+    policy, output = tvmcast.Policy, options.output.absolute()
     start = (
         policy.load(options.start)
         if options.start
         else policy.default(options.target, options.precision)
     )
-    source = sources.find(options.source, options.sample[:1], [])
-    if source.args is None:
-        raise ArgumentError(f"{options.source} comes with no inputs; give them with --sample")
-    calls = [sources.arguments([path]) for path in options.sample] or [
-        (source.args or (), source.kwargs or {})
-    ]
-    model = as_torch_model(source.model)
-    names = sources.names_of(model)
-    samples = [names.by_name(args, kwargs) if kwargs else args for args, kwargs in calls]
-    fitted = tvmcast.fit_policy(model, samples, options.max_error, start)
-    fitted.save(options.output)
+    with outputs.protecting_model(output) as folders:
+        source = sources.find(options.source, options.sample[:1], [])
+        folders += sources.folders_of(source.model)
+        if source.args is None:
+            raise ArgumentError(f"{options.source} comes with no inputs; give them with --sample")
+        calls = [sources.arguments([path]) for path in options.sample] or [
+            (source.args or (), source.kwargs or {})
+        ]
+        model = as_torch_model(source.model)
+        names = sources.names_of(model)
+        samples = [names.by_name(args, kwargs) if kwargs else args for args, kwargs in calls]
+        fitted = tvmcast.fit_policy(model, samples, options.max_error, start)
+    fitted.save(output)
     promoted = [{"match": match, "reason": reason} for match, reason in fitted.reasons.items()]
     return {"policy": str(options.output), "promoted": promoted}
 
@@ -121,6 +138,7 @@ def _run(options: Options) -> Report:
     """run an artifact on tensors from files"""
     from tvmcast.cli import tensor_files
 
+    _protect_inputs(options, options.inputs + options.input, options.artifact)
     model = _loaded(options.artifact)
     _, results = model._run(_given_inputs(model.manifest, options.inputs + options.input))
     named = {spec["name"]: array for spec, array in zip(model.manifest["outputs"], results)}
@@ -223,6 +241,7 @@ def _cache(options: Options) -> Report:
         "entries": len(entries),
         "bytes": sum(entry.nbytes for entry in entries),
         "capacity_bytes": cache.capacity(),
+        "obstacle": cache.obstacle(),
     }
 
 
@@ -316,15 +335,18 @@ def _as_text(value: object) -> str:
     if isinstance(value, list):
         if value and isinstance(value[0], dict):
             return "".join(f"\n  {_as_text(item)}" for item in value)
-        return f"[{', '.join(map(str, value))}]"
+        return f"[{', '.join(map(_as_text, value))}]"
     if isinstance(value, bool) or value is None:
         return {True: "yes", False: "no", None: "none"}[value]
     return _printable(str(value))
 
 
 def _printable(text: str, also: str = "") -> str:
-    """What comes from an artifact must not steer the terminal."""
-    return "".join(c if c.isprintable() or c in also else repr(c)[1:-1] for c in text)
+    """Escapes control characters, which steer a terminal, and surrogates, which cannot print."""
+    return "".join(
+        repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in also else c
+        for c in text
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -340,7 +362,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (TvmcastError, OSError) as error:
         if os.environ.get("TVMCAST_TRACEBACK"):
             raise
-        print(f"tvmcast: error: {error}", file=sys.stderr)
+        print("tvmcast: error:", _printable(str(error), also="\n\t"), file=sys.stderr)
         return 1
     lines = (f"{key}: {_as_text(value)}" for key, value in report.items() if value != [])
     print(json.dumps(report, indent=2) if options.json else "\n".join(lines))

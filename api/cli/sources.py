@@ -1,11 +1,13 @@
 """Finds the model and the example call that `tvmcast compile` is given."""
 
+import contextlib
 import importlib
 import inspect
 import logging
 import operator
 import re
 import sys
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,9 +39,13 @@ def _exported(path: Path) -> torch.export.ExportedProgram:
     with path.open("rb") as file:
         logging.getLogger("torch.export").setLevel(logging.ERROR)
         try:
+            tensor_files.require_whole(zipfile.ZipFile(file))
+            file.seek(0)
             return torch.export.load(file)
         except Exception:
-            raise ArgumentError(f"{path} is not a file that torch.export.save wrote") from None
+            raise ArgumentError(
+                f"{path} is damaged, or is not a file that torch.export.save wrote"
+            ) from None
 
 
 def _takes_no_arguments(function: Callable[..., object]) -> bool:
@@ -67,6 +73,26 @@ def _pretrained(name: str) -> torch.nn.Module:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ArgumentError(f"{_EXPECTED}, and transformers cannot load {name}: {cause}") from error
+
+
+def folders_of(model: object) -> list[Path]:
+    """The folder that a transformers model was loaded from, if any, in the hub's cache or not."""
+    if not is_pretrained(model) or not (name := getattr(model, "name_or_path", "")):
+        return []
+    if Path(name).is_dir():
+        return [Path(name).absolute()]
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):
+        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+            return [Path(config).parent]
+    return []
+
+
+def files_named(text: str) -> list[str]:
+    """The files that a source's name may stand for."""
+    module = text.rpartition(":")[0]
+    return [text, module, f"{module.replace('.', '/')}.py"]
 
 
 def _imported(text: str) -> Any:
