@@ -285,7 +285,8 @@ def _require_keys(what: str, document: object, keys: tuple[str, ...], *optional:
 def _from_document(document: Any) -> Policy:
     if isinstance(document, dict) and document.get("version", 1) not in (1, FORMAT_VERSION):
         raise PolicyError(
-            f"its version is {document['version']!r}, and this tvmcast reads 1 to {FORMAT_VERSION}"
+            f"its version is {document['version']!r}, and this tvmcast reads the numbers "
+            f"1 to {FORMAT_VERSION}"
         )
     _require_keys("the policy", document, _FIELDS, "checks_overflow", "scales")
     if not isinstance(document["rules"], dict) or not isinstance(document["overrides"], list):
@@ -293,7 +294,7 @@ def _from_document(document: Any) -> Policy:
     for entry in document["overrides"]:
         _require_keys("an override", entry, ("match", "rule"), "reason")
     overrides = tuple((entry["match"], entry["rule"]) for entry in document["overrides"])
-    reasons = {str(e["match"]): str(e["reason"]) for e in document["overrides"] if "reason" in e}
+    reasons = {str(e["match"]): str(e["reason"]) for e in document["overrides"] if e.get("reason")}
     settings = document["dtype"], document["storage"], document["rules"]
     return Policy(
         *settings,

@@ -33,6 +33,11 @@ def test_a_file_as_people_save_it(path):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 3', "its version is 3"),
+        (
+            '"version": 1',
+            '"version": "1"',
+            "its version is '1', and this tvmcast reads the numbers",
+        ),
         ('"dtype"', '"dtpye"', "unknown key 'dtpye'; the valid ones are version, dtype"),
         ('"linear": "low"', '"linear": "lo"', "'linear'.*'lo'; the valid ones are low, fp32"),
         ('"float16"', '"int2"', "the valid ones are float16, bfloat16"),
@@ -44,6 +49,11 @@ def test_a_mistake_is_named(path, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(TvmcastError, match=message):
         Policy.load(path)
+
+
+def test_a_null_reason_is_no_reason(path):
+    path.write_text(path.read_text().replace('"rule": "low"', '"rule": "low", "reason": null'))
+    assert Policy.load(path) == POLICY
 
 
 def test_a_name_in_both_lists_is_refused():
