@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import pickle
 import random
 import zlib
@@ -203,6 +204,71 @@ def test_integer_tiers_and_version_2_policies_still_open(stored):
 def test_a_generator_still_opens(stored):
     loaded, cases = stored("v2-generator")
     assert loaded.generate(cases["ids"], max_new_tokens=8).tolist() == cases["expected"].tolist()
+
+
+@pytest.mark.parametrize("kind", ["compiled", "loaded"])
+def test_a_pickled_model_still_opens(kind, tmp_path):
+    """It had been called once, and its state counts calls."""
+    model = pickle.loads((FIXTURES / f"v2-{kind}.pickle").read_bytes())
+    cases = np.load(FIXTURES / "v2-pickles.npz")
+    if kind == "compiled":
+        assert {op.origin.module for op in model.explain().ops} >= {"mix", "head"}
+        model.save(tmp_path / "model.tvmcast")
+        saved = tvmcast.load(tmp_path / "model.tvmcast")(cases["ids"], 2.0)
+        np.testing.assert_allclose(saved["scores"], cases["expected"][0], rtol=1e-5)
+    for expected in cases["expected"]:
+        actual = model(cases["ids"], 2.0)
+        np.testing.assert_allclose(actual["scores"], expected, rtol=1e-5)
+        np.testing.assert_allclose(actual["best"], expected.max(-1), rtol=1e-5)
+
+
+def test_a_pickled_fitted_policy_still_opens():
+    policy = pickle.loads((FIXTURES / "v2-policy.pickle").read_bytes())
+    assert policy.overrides == (("0:linear", "int8"), ("2:linear", "fp16"))
+    assert policy.reasons["2:linear"].startswith("ranks 3 of 6")
+    assert policy.scales["0:linear"][:2] == (0.98, 1.1) and policy.trials[-1].weight_bytes == 13568
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)).eval(), randn(9, 64)
+    actual = tvmcast.compile(model, (x,), precision=policy)(x)
+    assert 1e-3 < (actual - model(x)).norm() / model(x).norm() < 0.03
+
+
+def test_writing_into_its_file_does_not_reach_a_loaded_model(saved, tmp_path):
+    """In a process of its own, because the failure is a bus error."""
+    script = f"""
+        import pickle, shutil, numpy as np, tvmcast
+        path = {str(tmp_path / "live")!r}
+        def answer(model):
+            if "generation" in model.manifest:
+                return model.generate(np.array([[3, 4]]), max_new_tokens=6).tolist()
+            return model(np.ones((2, 6), "f4")).tolist()
+        for source in ({str(saved[0])!r}, {str(FIXTURES / "v2-generator.tvmcast")!r}):
+            expected = answer(tvmcast.load(source))
+            for content in (b"\\x3f" * 10**6, b""):
+                model = tvmcast.load(shutil.copyfile(source, path))
+                with open(path, "wb") as file:
+                    file.write(content)
+                print(answer(model) == answer(pickle.loads(pickle.dumps(model))) == expected)
+    """
+    assert run_script(script).split() == ["True"] * 4
+
+
+@pytest.mark.parametrize(("size", "message"), [(None, "'weights' is damaged"), (9, "truncated")])
+def test_a_file_that_changes_while_it_loads_is_refused(tmp_path, monkeypatch, size, message):
+    weights = bytes(container.LARGEST_MANIFEST + 10**6)
+    container.write(path := tmp_path / "live", {}, {"weights": [weights]})
+    check_limits = container._check_limits
+
+    def change(text):
+        with path.open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            file.write(b"?")
+            file.truncate(size)
+        check_limits(text)
+
+    monkeypatch.setattr(container, "_check_limits", change)
+    with pytest.raises(TvmcastError, match=message):
+        container.read(path)
 
 
 def header(text):
