@@ -253,6 +253,13 @@ def test_writing_into_its_file_does_not_reach_a_loaded_model(saved, tmp_path):
     assert run_script(script).split() == ["True"] * 4
 
 
+def test_large_sections_are_read_whole(tmp_path):
+    sections = {"a": random.Random(0).randbytes(25 << 20), "b": b"", "c": b"x" * (8 << 20)}
+    container.write(tmp_path / "large", {}, {name: [data] for name, data in sections.items()})
+    contents = container.read(tmp_path / "large")
+    assert all(bytes(contents.sections[name]) == data for name, data in sections.items())
+
+
 @pytest.mark.parametrize(("size", "message"), [(None, "'weights' is damaged"), (9, "truncated")])
 def test_a_file_that_changes_while_it_loads_is_refused(tmp_path, monkeypatch, size, message):
     weights = bytes(container.LARGEST_MANIFEST + 10**6)

@@ -70,7 +70,7 @@ def protecting_model(output: Path) -> Iterator[list[Path]]:
     if _is_safetensors(output):
         raise ArgumentError(f"{output} holds tensors that the model may read; name another output")
     _start_recording()
-    _recordings.append(opened := set())
+    _recordings.append(opened := set[str]())
     try:
         yield folders
     finally:

@@ -3,7 +3,6 @@
 docs/artifacts.md has the layout.
 """
 
-import contextlib
 import hashlib
 import itertools
 import json
@@ -12,6 +11,7 @@ import os
 import re
 import stat
 import struct
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,8 +25,7 @@ LARGEST_MANIFEST = 16 << 20
 DEEPEST_MANIFEST = 64
 _HEADER = struct.Struct("<8sQ32s")
 _PAGE = 4096
-_CHUNK = 256 << 10
-"""Each is hashed as soon as it is read, while it is still in the CPU's cache."""
+_CHUNK = 8 << 20
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -131,10 +130,7 @@ def read(path: Path) -> Contents:
     with path.open("rb") as file:
         if not (size := os.fstat(file.fileno()).st_size):
             raise ArtifactError("it is empty")
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        pages = memoryview(memory)
+        pages = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
         def read_to(stop: int) -> None:
             wanted = pages[file.tell() : stop]
@@ -146,6 +142,20 @@ def read(path: Path) -> Contents:
 
 def parse(data: bytes | memoryview) -> Contents:
     return _checked(memoryview(data), lambda stop: None)
+
+
+def _checksum(section: memoryview, start: int, read_to: Callable[[int], None]) -> str:
+    """Hashes each chunk of a section while the next is read, which hides the cost of the copy."""
+    digest, at = hashlib.sha256(), 0
+    read_to(start + _CHUNK)
+    while at + _CHUNK < len(section):
+        hashing = threading.Thread(target=digest.update, args=[section[at : at + _CHUNK]])
+        hashing.start()
+        at += _CHUNK
+        read_to(start + at + _CHUNK)
+        hashing.join()
+    digest.update(section[at:])
+    return digest.hexdigest()
 
 
 def _checked(pages: memoryview, read_to: Callable[[int], None]) -> Contents:
@@ -168,10 +178,6 @@ def _checked(pages: memoryview, read_to: Callable[[int], None]) -> Contents:
     if end != len(pages):
         raise ArtifactError("it is truncated" if end > len(pages) else "it has been appended to")
     for name, section in sections.items():
-        (first, _, checksum), digest = table[name], hashlib.sha256()
-        for at in range(0, len(section), _CHUNK):
-            read_to(first + at + _CHUNK)
-            digest.update(section[at : at + _CHUNK])
-        if digest.hexdigest() != checksum:
+        if _checksum(section, table[name][0], read_to) != table[name][2]:
             raise ArtifactError(f"its section {name!r} is damaged or altered: the checksum differs")
     return Contents(manifest, sections, {name: entry[0] for name, entry in table.items()})
