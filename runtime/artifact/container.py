@@ -11,7 +11,8 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ LARGEST_MANIFEST = 16 << 20
 DEEPEST_MANIFEST = 64
 _HEADER = struct.Struct("<8sQ32s")
 _PAGE = 4096
+_CHUNK = 8 << 20
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -35,6 +37,11 @@ class Contents(NamedTuple):
     sections: dict[str, memoryview]
     offsets: dict[str, int]
     """Where each section starts in the file."""
+
+    @property
+    def file(self) -> memoryview:
+        """The whole file that `read` checked."""
+        return memoryview(next(iter(self.sections.values())).obj).toreadonly()
 
 
 def _aligned(position: int) -> int:
@@ -86,7 +93,7 @@ def write(
         file.writelines(parts)
 
 
-def _manifest(pages: mmap.mmap | bytes | memoryview) -> tuple[dict[str, Any], int]:
+def _manifest(pages: memoryview) -> tuple[dict[str, Any], int]:
     if not MAGIC.startswith(pages[: len(MAGIC)]):
         raise ArtifactError("it is not a tvmcast artifact")
     if len(pages) < _HEADER.size:
@@ -114,16 +121,46 @@ def _manifest(pages: mmap.mmap | bytes | memoryview) -> tuple[dict[str, Any], in
 
 
 def read(path: Path) -> Contents:
-    """Maps the file, and checks all of it."""
+    """Copies the file into memory, and checks all of the copy.
+
+    A mapping of the file would change, or fault, when someone writes into the file.
+    """
     if not stat.S_ISREG(path.stat().st_mode):
         raise ArtifactError("it is not a regular file")
     with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
+        if not (size := os.fstat(file.fileno()).st_size):
             raise ArtifactError("it is empty")
-        return parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        pages = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+        def read_to(stop: int) -> None:
+            wanted = pages[file.tell() : stop]
+            if file.readinto(wanted) < len(wanted):
+                raise ArtifactError("it was truncated while it was read")
+
+        return _checked(pages.toreadonly(), read_to)
 
 
-def parse(pages: mmap.mmap | bytes | memoryview) -> Contents:
+def parse(data: bytes | memoryview) -> Contents:
+    return _checked(memoryview(data), lambda stop: None)
+
+
+def _checksum(section: memoryview, start: int, read_to: Callable[[int], None]) -> str:
+    """Hashes each chunk of a section while the next is read, which hides the cost of the copy."""
+    digest, at = hashlib.sha256(), 0
+    read_to(start + _CHUNK)
+    while at + _CHUNK < len(section):
+        hashing = threading.Thread(target=digest.update, args=[section[at : at + _CHUNK]])
+        hashing.start()
+        at += _CHUNK
+        read_to(start + at + _CHUNK)
+        hashing.join()
+    digest.update(section[at:])
+    return digest.hexdigest()
+
+
+def _checked(pages: memoryview, read_to: Callable[[int], None]) -> Contents:
+    """Checks `pages`, which hold the file only as far as `read_to` has been asked to go."""
+    read_to(_HEADER.size + LARGEST_MANIFEST)
     manifest, start = _manifest(pages)
     try:
         table = {
@@ -135,12 +172,12 @@ def parse(pages: mmap.mmap | bytes | memoryview) -> Contents:
             for name, entry in manifest["sections"].items()
         }
         end = max(stop for _, stop, _ in table.values())
-        sections = {name: memoryview(pages)[first:stop] for name, (first, stop, _) in table.items()}
+        sections = {name: pages[first:stop] for name, (first, stop, _) in table.items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ArtifactError("its manifest has no valid table of sections") from None
     if end != len(pages):
         raise ArtifactError("it is truncated" if end > len(pages) else "it has been appended to")
     for name, section in sections.items():
-        if hashlib.sha256(section).hexdigest() != table[name][2]:
+        if _checksum(section, table[name][0], read_to) != table[name][2]:
             raise ArtifactError(f"its section {name!r} is damaged or altered: the checksum differs")
     return Contents(manifest, sections, {name: entry[0] for name, entry in table.items()})
