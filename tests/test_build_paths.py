@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import onnx.parser
 import pytest
+import tokenizers
 import torch
+import transformers
 
 import tvmcast
 from tvmcast.runtime.artifact import container
@@ -88,3 +90,28 @@ def test_an_onnx_file_in_pieces(tmp_path):
     compiled.save(path := tmp_path / "model.tvmcast")
     contents = container.read(path)
     assert contents.manifest["kind"] == "pieces" and not folders_in(*texts(contents))
+
+
+def test_a_generator_and_its_tokenizer(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=3, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+    tvmcast.compile(model).save(path := tmp_path / "model.tvmcast")
+    contents = container.read(path)
+    assert "tokenizer" in contents.sections and not folders_in(*texts(contents))
+    assert b'"transformers/models/llama/modeling_llama.py"' in next(texts(contents))
+
+
+def test_conditions_on_sizes(tmp_path):
+    def model(x):
+        return x[::2].squeeze(0).amax(-1) + x[1].sum()
+
+    shapes = (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),)
+    compiled = tvmcast.compile(model, (torch.ones(6, 5),), dynamic_shapes=shapes)
+    compiled.save(path := tmp_path / "model.tvmcast")
+    assert not folders_in(*texts(container.read(path)))
+    with pytest.raises(ValueError, match=r"at test_build_paths\.py:\d+"):
+        tvmcast.load(path)(torch.ones(6, 0))

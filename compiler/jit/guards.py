@@ -59,7 +59,16 @@ _WRAPPERS = (
     classmethod,
 )
 _OPAQUE = (enum.Enum, io.IOBase, threading.Thread, type(os.environ))
-_OPAQUE_PACKAGES = ("inspect", "logging", "pathlib", "torch._", "torch.fx.", "tvmcast", "typing")
+_OPAQUE_PACKAGES = (
+    "dataclasses",
+    "inspect",
+    "logging",
+    "pathlib",
+    "torch._",
+    "torch.fx.",
+    "tvmcast",
+    "typing",
+)
 _BOUNDARY = (None,)
 _ADDRESS = torch.Tensor.const_data_ptr
 
@@ -82,14 +91,16 @@ def _checksum(array: Any) -> tuple[object, ...]:
     return repr((values.shape, values.dtype)), zlib.crc32(values.reshape(-1).view(np.uint8))
 
 
-class _LibraryKeys:
-    """Registries grow as other models load. Only a name that this model knows can matter."""
+class _Known:
+    """Libraries' registries grow as other models load. Only this one's names and classes matter."""
 
-    def __init__(self, strings: set[str]) -> None:
-        self._strings = strings
+    def __init__(self, strings: set[str], ids: Iterable[int]) -> None:
+        self._strings, self._ids = strings, set(ids)
 
     def __contains__(self, key: object) -> bool:
-        return not isinstance(key, str) or key in self._strings
+        if isinstance(key, str):
+            return key in self._strings
+        return not isinstance(key, type) or id(key) in self._ids
 
 
 class Snapshot:
@@ -125,7 +136,7 @@ class Snapshot:
         self._walk(map(self._probe, (torch.get_default_dtype, _modes, *reads.modes, *variables)))
         self._walk([*roots, torch.Tensor, *map(sys.modules.get, sorted(reads.imported))])
         for is_library in (False, True):
-            self._keys = _LibraryKeys(self._strings) if is_library else None
+            self._keys = _Known(self._strings, self._seen) if is_library else None
             for table, names in list(reads.globals.values()):
                 if is_installed(table.get("__file__")) is is_library:
                     self._walk(self._table(table, frozenset(names)))
@@ -177,6 +188,9 @@ class Snapshot:
             return tuple(value)
         if kind in (dict, collections.OrderedDict):
             return self._table(value, self._keys)
+        if kind is set and self._keys:
+            self._hold(value)
+            return [member for member in value if member in self._keys]
         if issubclass(kind, torch.Tensor):
             return self._in_tensor(value)
         if issubclass(kind, type):

@@ -9,7 +9,7 @@ only if computing it in place would repeat work.
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,12 +20,14 @@ from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.passes.transforms.updates import join_updates
 from tvmcast.runtime.core.dtypes import HALVES
 from tvmcast.runtime.core.origin import Origin
-from tvmcast.runtime.core.symbolic import Shape
+from tvmcast.runtime.core.symbolic import Shape, exact_quotient, product
 
 _INLINED = named(Fusion.ELEMENTWISE, Fusion.PLACING)
 _ONE_STEP = frozenset({"add", "sub", "mul", "neg"})
 _MAX_OPS = 96
 _MOST_PARTS, _LONGEST_LIST = 8, 4096
+_MASK_STEPS = _ONE_STEP | {"and", "or", "not", "eq", "lt", "le", "where", "cast", "copy"}
+_MOST_MASK_STEPS, _LARGEST_STORED_MASK = 16, 1024 * 1024
 
 Rows = tuple[Shape, Shape]
 """The shapes before and after a reduction."""
@@ -86,6 +88,28 @@ def _operand_access(node: Node, position: int, access: _Access) -> _Access:
     return _MANY
 
 
+def _unstored_masks(order: Sequence[Node]) -> set[Node]:
+    """The steps of each large attention mask that is a few comparisons of positions.
+
+    Such a mask has a value for each query and key, so storing it takes quadratic memory.
+    """
+    found: set[Node] = set()
+    attentions = (node for node in order if node.op == "attention")
+    for mask in {each.values for node in attentions for each in ops.masks_of(node)}:
+        square = product(mask.shape[2:])
+        if 1 in mask.shape[2:] or at_most(square, _LARGEST_STORED_MASK):
+            continue
+        steps, waiting = set[Node](), [mask]
+        while waiting:
+            if (node := waiting.pop()) not in steps and exact_quotient(node.numel, square):
+                steps.add(node)
+                waiting += node.args
+        computed = [node.op for node in steps if not _is_free(node)]
+        if len(computed) <= _MOST_MASK_STEPS and _MASK_STEPS.issuperset(computed):
+            found |= steps
+    return found
+
+
 class _Partition:
     """Decides which nodes are stored."""
 
@@ -96,6 +120,7 @@ class _Partition:
         self._uses = graph.use_counts()
         self._after_reduction: dict[Node, set[Rows]] = defaultdict(set)
         order = graph.nodes()
+        self._masks = _unstored_masks(order)
         for node in order:
             if node.op == "reduce":
                 self._after_reduction[node] = {_rows(node)}
@@ -131,7 +156,7 @@ class _Partition:
     def _joins(self, node: Node, contexts: set[tuple[Node, _Access]]) -> bool:
         roots = {root for root, _ in contexts}
         accesses = {access for _, access in contexts}
-        if node.op in ops.SOURCES:
+        if node.op in ops.SOURCES or node in self._masks:
             return True
         if any(self._sizes[root] > _MAX_OPS * (1 + _is_free(node)) for root in roots):
             return False

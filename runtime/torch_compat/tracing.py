@@ -5,6 +5,7 @@
 import concurrent.futures.thread
 import contextlib
 import copy
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
+from torch.export import _trace as export_trace
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer, get_proxy_mode
 
 # An op without a lowering is run on tensors without values, as the simpler ops that PyTorch has.
@@ -49,11 +51,22 @@ os.register_at_fork(
 )
 
 _WRAPPERS = ("torch.export.", "tvmcast.compiler.frontends.torch.")
-CHATTY_LOGGERS = (
+_CHATTY_LOGGERS = (
     "torch._export.non_strict_utils",
     "torch._subclasses.fake_tensor",
     "torch.fx.experimental.symbolic_shapes",
 )
+
+
+@contextlib.contextmanager
+def quiet_export() -> Iterator[None]:
+    """Export would log each failure with its traceback, and print the graph so far, twice."""
+    with contextlib.ExitStack() as restore:
+        for logger in map(logging.getLogger, _CHATTY_LOGGERS):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        restore.enter_context(mock.patch.object(export_trace, "print", create=True))
+        yield
 
 
 def record_every_line() -> None:

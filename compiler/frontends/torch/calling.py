@@ -147,10 +147,9 @@ class Call:
         """The names of the other Python state that the call changed."""
         self.changed: list[str] = []
         """The names of all the state that it changed, but for a library's private notes."""
-        self.paths = {
-            key_of(entry.stored.tensor): entry.stored.path
-            for entry in reversed(self._entries(self._outside))
-        }
+        stored = [entry.stored for entry in self._entries(self._outside)]
+        self.paths = {key_of(tensor): path for path, tensor in reversed(stored)}
+        self.quantised = [path for path, tensor in stored if tensor.is_quantized]
 
     def module(self, examples: Sequence[Example]) -> torch.nn.Module:
         run = self._run

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-import logging
+import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -28,10 +28,10 @@ from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
 from tvmcast.runtime.execution.structure import Template, renumbered
 from tvmcast.runtime.torch_compat import pytree
 from tvmcast.runtime.torch_compat.tracing import (
-    CHATTY_LOGGERS,
     DataDependentOutputException,
     compile_lock,
     only_this_threads_modules,
+    quiet_export,
     with_own_graph,
 )
 
@@ -98,22 +98,29 @@ def is_random(node: Node) -> bool:
     )
 
 
+def _quantised(evidence: str) -> UnsupportedOpError:
+    return UnsupportedOpError(
+        f"the model is quantised ({evidence}). Compile the model from before quantisation, with "
+        "precision='int8'"
+    )
+
+
 @contextlib.contextmanager
-def tracing(names: Sequence[str] = ()) -> Iterator[None]:
-    """Turns export's failures into ours, with the arguments' `names`, and hides its chatter."""
+def tracing(names: Sequence[str] = (), quantised: Sequence[str] = ()) -> Iterator[None]:
+    """Turns export's failures into ours, and hides its chatter.
+
+    An error may use the arguments' `names`, and those of the model's `quantised` tensors.
+    """
     try:
         with (
             compile_lock,
             only_this_threads_modules(),
-            contextlib.ExitStack() as restore,
+            quiet_export(),
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
             warnings.catch_warnings(),
         ):
-            for logger in map(logging.getLogger, CHATTY_LOGGERS):
-                restore.callback(logger.setLevel, logger.level)
-                logger.setLevel(logging.CRITICAL)
             warnings.filterwarnings("ignore", category=FutureWarning)
             yield
     except TvmcastError:
@@ -128,7 +135,15 @@ def tracing(names: Sequence[str] = ()) -> Iterator[None]:
             "or torch.where"
         ) from error
     except Exception as error:
-        text = str(error)
+        if "Quantized" in str(error) or "quantized nyi" in str(error):
+            which = (
+                f"'{quantised[0]}' is a quantised tensor"
+                if quantised
+                else "it has a quantised tensor"
+            )
+            raise _quantised(which) from None
+        # The dispatcher goes on to list every backend, and export to advertise its other modes.
+        text = re.split(r" This could be because|\s*The error above occurred", str(error))[0]
         for at, name in enumerate(names):
             text = text.replace(f"L['tensors'][{at}]", name).replace(".size()[", ".shape[")
         raise CaptureError(f"tracing the model failed: {type(error).__name__}: {text}") from error
@@ -139,10 +154,7 @@ def require_unquantised(model: object) -> None:
     for path, module in owner.named_modules() if isinstance(owner, torch.nn.Module) else ():
         is_packed = any(isinstance(x, torch.ScriptObject) for x in vars(module).values())
         if is_packed and ".quantized" in type(module).__module__:
-            raise UnsupportedOpError(
-                f"the model is quantised ('{path}' holds weights that PyTorch has packed for its "
-                "own kernels). Compile the model from before quantisation, with precision='int8'"
-            )
+            raise _quantised(f"'{path}' holds weights that PyTorch has packed for its own kernels")
 
 
 @contextlib.contextmanager
@@ -227,7 +239,7 @@ def _require_carried(call: Call, program: ExportedProgram, writes_in_place: bool
 
 
 def capture(call: Call, examples: Sequence[Example]) -> Captured:
-    with tracing([example.name for example in examples]):
+    with tracing([example.name for example in examples], call.quantised):
         stand_ins = tuple(example.stand_in() for example in examples)
         dims = for_export(examples)
         shapes = {"tensors": dims} if any(dims) else None

@@ -153,12 +153,13 @@ class _Trials:
             given = {**self._hints, **small}
             if self._is_allowed(given) and (kind := fault(given)):
                 text, margin = _excluding(small, by_name)
-                self._conditions.append(kind(f"{text}, as {origin_of(node)} needs", margin))
+                text += f", as {origin_of(node).portable()} needs"
+                self._conditions.append(kind(text, margin))
         extents = (n.node.expr for n in numbers if isinstance(n, torch.SymInt))
         for extent in dict.fromkeys(n for n in extents if not n.is_Atom):
             for size, value, given in self._witnesses(extent):
                 if self._is_allowed(given) and (kind := fault(given)):
-                    text = f"{size} != {value}, as {origin_of(node)} needs"
+                    text = f"{size} != {value}, as {origin_of(node).portable()} needs"
                     self._conditions.append(kind(text, maximum(size - value, value - size)))
 
     def _is_allowed(self, given: Mapping[str, int]) -> bool:
@@ -205,7 +206,8 @@ def _bounds(graph: Graph) -> Iterator[Condition]:
                 margins.append(fits_in(extent, last, count, attrs["stride"]))
         for margin in margins:
             if not isinstance(margin, int) and not at_least(margin, 1):
-                yield Condition(f"{margin} > 0, which keeps {node.origin} in bounds", margin)
+                text = f"{margin} > 0, which keeps {node.origin.portable()} in bounds"
+                yield Condition(text, margin)
 
 
 def _is_worth_trying(node: torch.fx.Node) -> bool:

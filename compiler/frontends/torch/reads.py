@@ -141,8 +141,11 @@ class Reads:
 
     def _note_code(self, frame: FrameType) -> None:
         code, file = frame.f_code, frame.f_code.co_filename
-        names = _names_in(code)
         self._seen.add((id(code), id(frame.f_globals)))
+        # Such as the methods of a dataclass.
+        if file == "<string>" and not _is_models(file := frame.f_globals.get("__file__", file)):
+            return
+        names = _names_in(code)
         self.code.add(code)
         self.names |= names.all
         self._stored |= names.stored
