@@ -49,8 +49,8 @@ def test_matrix_units_are_used_and_nothing_spills(
 ):
     kind, _, architecture = target.partition(":")
     toolchain(kind)
-    model, args = SMALL[name]() if name in SMALL else vars(download(models.CASES[name])).values()
-    compiled = tvmcast.compile(model, args, target=target, precision=precision)
+    case = models.Case(*SMALL[name]()) if name in SMALL else download(models.CASES[name])
+    compiled = tvmcast.compile(case.model, case.args, target=target, precision=precision)
     assembly = compiled.source("asm")
     assert "AMD codegen" not in capfd.readouterr().err
     assert bool(re.search(r"mma\.sync|v_mfma|v_wmma", assembly)) == (precision != "float32")

@@ -62,6 +62,8 @@ class TrainingArguments(transformers.TrainingArguments):
         if self.fsdp and state.distributed_type is DistributedType.MULTI_CPU:
             # It shards only on a kind of accelerator, and then forgets which kind.
             state.distributed_type = DistributedType.MULTI_GPU
+            # Its own barrier would then name a device for each rank.
+            state.wait_for_everyone = torch.distributed.barrier
         self.distributed_state, self._n_gpu = state, 1
         return tvm
 

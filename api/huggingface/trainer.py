@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate.state import PartialState
-from accelerate.utils import DistributedType, recursively_apply, send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 
 from tvmcast._device import device, sync
 from tvmcast.huggingface import masks
@@ -49,12 +49,6 @@ class Trainer(transformers.Trainer):
         args._setup_devices  # noqa: B018
         masks.leave_unread()
         super().__init__(model, args, *others, **options)
-
-    def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()
-        if self.is_fsdp_enabled:
-            # Accelerate's barrier would name a device for each rank.
-            PartialState().distributed_type = DistributedType.MULTI_CPU
 
     def _build_accelerator_args(self, **given: Any) -> dict[str, Any]:
         if not self.args.torch_compile:

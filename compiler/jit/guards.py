@@ -103,6 +103,13 @@ class _Known:
         return not isinstance(key, type) or id(key) in self._ids
 
 
+class _Public(frozenset[str]):
+    """These names, and every other but Python's own."""
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or not str(key).startswith("__")
+
+
 class Snapshot:
     def __init__(self, roots: Sequence[object], reads: Reads) -> None:
         self.values: list[object] = []
@@ -273,9 +280,8 @@ class Snapshot:
         return inside
 
     def _namespace(self, table: dict[str, Any], is_users: bool) -> tuple[Any, ...]:
-        if is_users and "getattr" in self._reads.users_names:
-            return self._table(table, self._names | {x for x in table if not x.startswith("_")})
-        return self._table(table, self._names)
+        may_compute_names = is_users and "getattr" in self._reads.users_names
+        return self._table(table, _Public(self._names) if may_compute_names else self._names)
 
     def _in_class(self, kind: type) -> Sequence[object]:
         if kind.__module__ in sys.stdlib_module_names:

@@ -232,7 +232,8 @@ class PythonState:
         self.iterators: list[str] = []
         """The paths of any that it holds. Nothing shows whether a call has advanced one."""
         seen: dict[int, object] = {}
-        waiting = collections.deque((x, name, 0) for name, x in {"": model, **arguments}.items())
+        roots = [("", getattr(model, "__self__", None)), ("", model), *arguments.items()]
+        waiting = collections.deque((value, name, 0) for name, value in roots)
         while waiting:
             value, path, depth = waiting.popleft()
             depth = 0 if isinstance(value, torch.nn.Module) else depth + _is_librarys(value)

@@ -165,9 +165,12 @@ def _circular_pad(
 ) -> Node:
     if mode != "circular":
         return NotImplemented
-    for axis, before in zip(reversed(range(x.rank)), amounts[::2]):
-        shifted = ops.add(ops.iota(call.shape[axis]), x.shape[axis] - before)
-        x = ops.take(x, axis, apply("fmod", shifted, x.shape[axis]))
+    for axis, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2]):
+        # A negative amount crops, and only what is left wraps around.
+        first = maximum(-before, 0)
+        kept = x.shape[axis] - first - maximum(-after, 0)
+        shifted = ops.add(ops.iota(call.shape[axis]), kept - maximum(before, 0))
+        x = ops.take(x, axis, ops.add(apply("fmod", shifted, kept), first))
     return x
 
 
