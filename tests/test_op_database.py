@@ -1,11 +1,13 @@
 """PyTorch's own op samples, through `tvmcast.compile`: whatever compiles gives eager's result.
 
-The suite runs a seeded slice. `make sweep` runs every entry.
+The suite runs a seeded slice. `make sweep` runs every entry. refused_ops.txt lists the entries
+that do not compile, so that no other can stop compiling unseen.
 """
 
 import functools
 import os
 import random
+from pathlib import Path
 
 import op_samples
 import pytest
@@ -21,6 +23,19 @@ SLICE = 50
 SAMPLES = 6
 DTYPES = os.environ.get("TVMCAST_SWEEP", "float32,int64,bool,bfloat16").split(",")
 UNDETERMINED = (*op_samples.RANDOM, *op_samples.UNINITIALISED, "max_unpool", "jiterator")
+CAUSES = {
+    "unsupported": r"uses \d+ unsupported op",
+    "complex": "returns complex numbers",
+    "values": "depends on a tensor's values|PendingUnbackedSymbolNotFound|DynamicOutputShape",
+    "strides": "the sample needs its strides",
+    "sparse": "^sparse$",
+}
+
+
+def refused():
+    """The cause for each entry and dtype. A line is an entry, a cause, and the dtypes."""
+    rows = map(str.split, Path(__file__).with_name("refused_ops.txt").read_text().splitlines())
+    return {(name, f"torch.{x}"): cause for name, cause, *dtypes in rows for x in dtypes}
 
 
 def cases():
@@ -59,7 +74,9 @@ def compare(op, samples):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("op", "dtype"), cases())
 def test_matches_eager(op, dtype):
-    try:
-        compare(op, op_samples.samples_of(op, dtype, SAMPLES))
-    except (tvmcast.UnsupportedOpError, CaptureError) as error:
-        pytest.skip(" ".join(str(error).split())[:200])
+    samples = op_samples.samples_of(op, dtype, SAMPLES)
+    if cause := refused().get((op.full_name, str(dtype))):
+        with pytest.raises((tvmcast.UnsupportedOpError, CaptureError), match=CAUSES[cause]):
+            compare(op, samples)
+    else:
+        compare(op, samples)

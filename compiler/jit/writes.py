@@ -8,7 +8,6 @@ Memory that can be written without asking is *exposed*, and has its checksum tak
 import contextlib
 import ctypes
 import gc
-import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -54,17 +53,10 @@ def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32((ctypes.c_char * size).from_address(_start(tensor) if size else 0))
 
 
-def _referred_to(objects: list[object]) -> set[int]:
-    found, frame = set(map(id, gc.get_referents(*objects))), sys._getframe(2)
-    while frame := frame.f_back:  # type: ignore[assignment]
-        found.update(map(id, frame.f_locals.values()))
-    return found
-
-
 def _exported(tensors: Sequence[torch.Tensor]) -> set[int]:
     """The ids of the storages that an array of another library may look into.
 
-    Such an array keeps a tensor alive that no Python container or variable refers to.
+    Such an array keeps a tensor alive that no Python container refers to.
     """
     shared = {
         storage_id(x): storage
@@ -74,7 +66,7 @@ def _exported(tensors: Sequence[torch.Tensor]) -> set[int]:
     if sum(storage.nbytes() for storage in shared.values()) <= _WORTH_A_SEARCH:
         return set(shared)
     objects = gc.get_objects()
-    known = _referred_to(objects)
+    known = set(map(id, gc.get_referents(*objects)))
     unknown = (x for x in objects if type(x) is torch.Tensor and id(x) not in known)
     return {
         storage_id(x)
