@@ -5,7 +5,7 @@ import itertools
 import os
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from tvmcast.compiler.frontends.onnx.graph import Declared, Graph
 from tvmcast.compiler.frontends.onnx.module import as_module
 from tvmcast.compiler.frontends.onnx.values import torch_dtype
 from tvmcast.compiler.frontends.torch.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.sizes import without_solving_guards
 from tvmcast.compiler.frontends.torch.tracing import Traced
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.artifact import container, scripts
@@ -31,6 +32,7 @@ from tvmcast.runtime.errors import (
     UnsupportedOpError,
 )
 from tvmcast.runtime.execution import pieces
+from tvmcast.runtime.execution.arguments import ParameterNames
 from tvmcast.runtime.execution.pieces import Held, Input, Loop, Piece, Script, Values, Variant
 
 Build = Callable[..., CompiledModel]
@@ -39,10 +41,14 @@ _MOST_FLAGS = 2
 """Up to this many conditions of one piece are compiled ahead, in every combination."""
 
 
-def graph_of(source: Any) -> Graph:
-    graph = rewrites.simplified(reading.read(source))
+def _supported(graph: Graph) -> Graph:
+    graph = rewrites.simplified(graph)
     support.require_supported(graph)
     return graph
+
+
+def graph_of(source: Any) -> Graph:
+    return _supported(reading.read(source))
 
 
 def reference(source: Any) -> torch.nn.Module:
@@ -68,7 +74,8 @@ def _trace(
                 while names.setdefault(label, extent) != extent:
                     label += "_"
                 dims.setdefault(name, {})[axis] = Varying(label)
-    return Traced(module, tensors, {}, dims, progress, smallest)
+    with without_solving_guards():
+        return Traced(module, tensors, {}, dims, progress, smallest)
 
 
 def _accepts(traced: Traced, inputs: Mapping[str, Held]) -> bool:
@@ -190,12 +197,42 @@ def _rehearse(
     return [values[name] for name in script.outputs]
 
 
+class _OptionalInputs:
+    """The builds of a file for each set of optional inputs that calls give.
+
+    A default that is not overridden stays a weight, which is prepared once.
+    """
+
+    def __init__(self, file: Graph, dynamic_shapes: object, build: Build) -> None:
+        self._file, self._build = file, build
+        self._inputs = examples.inputs_of(file.taking(file.optional), dynamic_shapes)
+        self._names = ParameterNames([each.name for each in self._inputs])
+        self._models: dict[frozenset[str], CompiledPieces] = {}
+
+    def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+        return self._names.by_name(args, kwargs)
+
+    def model_for(self, names: Iterable[str]) -> "CompiledPieces":
+        """The model that takes the optional inputs among these names."""
+        if (given := frozenset(names).intersection(self._file.optional)) not in self._models:
+            graph = _supported(self._file.taking(given))
+            inputs = [each for each in self._inputs if each.name in graph.inputs]
+            self._models[given] = CompiledPieces(graph, inputs, self._build, self)
+        return self._models[given]
+
+
 class CompiledPieces(pieces.Pieces):
     """What `tvmcast.compile` returns for an ONNX model that is not one static graph."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Input], build: Build) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Input], build: Build, optional: _OptionalInputs
+    ) -> None:
         super().__init__(inputs, _script(graph, build, graph.inputs))
-        self._declared, self._example_sizes = graph.declared, dict[str, int]()
+        self._graph, self._optional, self._example_sizes = graph, optional, dict[str, int]()
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        named = self._optional.by_name(args, kwargs)
+        return pieces.Pieces.__call__(self._optional.model_for(named), **named)
 
     def _artifact(self) -> tuple[dict[str, Any], dict[str, container.Pieces]]:
         if not all(piece.variants for piece in self._script.pieces()):
@@ -215,8 +252,8 @@ class CompiledPieces(pieces.Pieces):
         outputs = (
             Input(
                 name,
-                self._declared[name].dtype or "",
-                examples.shape_of(name, self._declared[name]),
+                self._graph.declared[name].dtype or "",
+                examples.shape_of(name, self._graph.declared[name]),
             )
             for name in self._script.outputs
         )
@@ -254,14 +291,17 @@ class _CompiledFile(CompiledModel):
     _others: CompiledPieces
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        optional = self._others._optional
+        if optional.model_for(named := optional.by_name(args, kwargs)) is not self._others:
+            return self._others(**named)
         try:
-            return super().__call__(*args, **kwargs)
+            return super().__call__(**named)
         except ArgumentError:
-            given = self._arguments.tensors(args, kwargs)
+            given = self._arguments.tensors((), named)
             shapes = [x.array.values.shape for x in map(Input.held, self._others._inputs, given)]
             if not examples.sizes_in(self._others._inputs, shapes):
                 raise
-        return self._others(*args, **kwargs)
+        return self._others(**named)
 
 
 def _is_dynamic_enough(traced: Traced, inputs: Sequence[Held]) -> bool:
@@ -302,10 +342,11 @@ def compile_onnx(
     progress: Progress,
 ) -> CompiledModel | CompiledPieces:
     progress.start("reading")
-    graph = graph_of(source)
-    inputs = examples.inputs_of(graph, dynamic_shapes)
-    arguments = pieces.in_order(inputs, args or (), kwargs or {}) if args or kwargs else []
-    given, model = list(map(Input.held, inputs, arguments)), CompiledPieces(graph, inputs, build)
+    optional = _OptionalInputs(reading.read(source), dynamic_shapes, build)
+    model = optional.model_for(named := optional.by_name(args or (), kwargs or {}))
+    graph, inputs = model._graph, model._inputs
+    arguments = pieces.in_order(inputs, (), named) if named else []
+    given = list(map(Input.held, inputs, arguments))
     if cutting.is_one_piece(graph):
         if (traced := _whole(model, graph, given, progress)) is None:
             return model

@@ -152,8 +152,8 @@ class Loop(NamedTuple):
 
 
 def size_name(text: str) -> str:
-    """A file's name for a size, as a symbol can have it."""
-    return re.sub(r"[^\w +.-]", "_", text, flags=re.ASCII)
+    """A file's name for a size, as a symbol can have it. Names that differ stay different."""
+    return re.sub(r"[^\w +.-]", lambda found: f"_{ord(found[0]):x}_", text, flags=re.ASCII)
 
 
 class Script(NamedTuple):

@@ -14,7 +14,9 @@ from tvmcast.runtime.execution.pieces import Held, Input, size_name
 
 LENGTH = 23
 """It is below any limit on a sequence's length, and no layer's own size is likely to equal it."""
-_BATCH, _SIDE, _SAMPLES = 3, 224, 16384
+_BATCH = 3
+_GUESSES = (LENGTH, 224), (224, 512), (16384, 512)
+"""A sequence's length and an image's side. A deep pyramid needs a side that halves many times."""
 
 
 def varying(name: str) -> Size:
@@ -26,7 +28,7 @@ def shape_of(name: str, declared: Declared) -> Shape | None:
     if declared.shape is None:
         return None
     return tuple(
-        n if isinstance(n, int) else varying(f"{name}.{axis}" if n in (None, "?") else str(n))
+        n if isinstance(n, int) else varying(f"{name}.{axis}" if n is None else str(n))
         for axis, n in enumerate(declared.shape)
     )
 
@@ -76,13 +78,13 @@ def made_up(inputs: Sequence[Input], given: Sequence[Held] = ()) -> Iterator[lis
         return
     shapes = [x.sizes for x in given] or [each.shape or () for each in inputs]
     seen = []
-    for length in (LENGTH, _SIDE, _SAMPLES):
+    for length, side in _GUESSES:
         pairs = (pair for x in given for pair in zip(x.sizes, x.array.values.shape))
         chosen = {str(size): extent for size, extent in pairs if extent > 1}
         for shape in shapes:
             for axis, size in enumerate(shape):
                 is_batch = axis == 0 and len(shape) > 1
-                guess = _BATCH if is_batch else _SIDE if len(shape) > 3 else length
+                guess = _BATCH if is_batch else side if len(shape) > 3 else length
                 chosen.setdefault(str(size), guess)
         # Exporters name a sum of sizes by its formula.
         for name in chosen:

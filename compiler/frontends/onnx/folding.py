@@ -66,7 +66,8 @@ def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
         bounds = starts[at], ends[at], 1 if steps is None else steps[at]
         if any(isinstance(bound, SYMBOLIC) for bound in bounds):
             raise _NotFolded
-        index[axis] = slice(*bounds)
+        # NumPy would not clamp the start of a backward slice to the first element.
+        index[axis] = slice(max(bounds[0], -x.shape[axis]), *bounds[1:])
     return x[tuple(index)]
 
 

@@ -1,8 +1,8 @@
 """An ONNX graph as plain Python objects."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,14 @@ class Graph:
     outputs: Sequence[str]
     constants: Mapping[str, np.ndarray] = field(default_factory=dict)
     declared: Mapping[str, Declared] = field(default_factory=dict)
+    optional: Sequence[str] = ()
+    """The constants that are only defaults, of inputs that a call may give."""
+
+    def taking(self, optional: Collection[str]) -> "Graph":
+        """The graph with these of its optional inputs after the others, and not as constants."""
+        inputs = [*self.inputs, *(name for name in self.optional if name in optional)]
+        constants = {name: x for name, x in self.constants.items() if name not in optional}
+        return replace(self, inputs=inputs, constants=constants)
 
     @functools.cached_property
     def producers(self) -> dict[str, Node]:

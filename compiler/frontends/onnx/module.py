@@ -13,6 +13,7 @@ import torch
 from tvmcast.compiler.frontends.onnx import reading, rewrites, support
 from tvmcast.compiler.frontends.onnx.folding import fold
 from tvmcast.compiler.frontends.onnx.graph import Declared, Graph, Node
+from tvmcast.compiler.frontends.onnx.operators.random import first_state
 from tvmcast.compiler.frontends.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tvmcast.compiler.frontends.onnx.values import (
     Known,
@@ -24,13 +25,13 @@ from tvmcast.compiler.frontends.onnx.values import (
 )
 from tvmcast.compiler.frontends.torch.capture import as_module_named
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
-from tvmcast.runtime.errors import CaptureError, TvmcastError, UnsupportedOpError
+from tvmcast.runtime.errors import ArgumentError, CaptureError, TvmcastError, UnsupportedOpError
 from tvmcast.runtime.execution.arguments import ParameterNames
 from tvmcast.runtime.execution.structure import Outputs
 
 Scope = ChainMap[str, Any]
 Buffers = Mapping[int, torch.Tensor]
-"""By the id of a constant's array, the tensor that stands for it."""
+"""By the id of a constant's array, the tensor that stands for it, and by a node's, its state."""
 
 
 def _type_of(value: Any) -> Declared | None:
@@ -58,7 +59,7 @@ def _results(node: Node, scope: Scope, buffers: Buffers) -> Sequence[Any]:
     if node.op in BY_DEFINITION:
         return _by_definition(node, inputs, buffers)
     run = functools.partial(_run, outer=scope, buffers=buffers)
-    return OPERATORS[node.op].call(node, inputs, run)
+    return OPERATORS[node.op].call(node, inputs, run, buffers.get(id(node)))
 
 
 def _run(graph: Graph, inputs: Sequence[Any], outer: Scope, buffers: Buffers) -> list[Any]:
@@ -105,6 +106,10 @@ def as_module(
         for at, (name, array) in enumerate(arrays.values())
         if array.size > 1
     }
+    nodes = (node for each in graph.nested() for node in each.nodes)
+    states = {id(node): state for node in nodes if (state := first_state(node)) is not None}
+    names = {id(array): name for name, array in stored.items()}
+    names |= {key: f"generator{at}" for at, key in enumerate(states)}
 
     def taken(name: str, tensor: torch.Tensor) -> Known | torch.Tensor:
         if name not in rulers:
@@ -118,8 +123,10 @@ def as_module(
 
         def forward(self, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> Outputs:
             given = self.parameter_names.by_name(args, kwargs)
+            if others := [name for name in given if name not in graph.inputs]:
+                raise ArgumentError(f"expected the inputs {graph.inputs}, got {others[0]!r} too")
             inputs = [taken(name, given[name]) for name in graph.inputs]
-            buffers = {id(array): getattr(self, name) for name, array in stored.items()}
+            buffers = {key: getattr(self, name) for key, name in names.items()}
             results = list(map(as_tensor, _run(graph, inputs, ChainMap(), buffers)))
             for name, result in zip(graph.outputs, results):
                 if not isinstance(result, torch.Tensor):
@@ -129,4 +136,6 @@ def as_module(
     module = OnnxModule().eval()
     for name, array in stored.items():
         module.register_buffer(name, shared_with(array))
+    for key, state in states.items():
+        module.register_buffer(names[key], state)
     return module

@@ -2,7 +2,7 @@
 
 import graphlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from tvmcast.runtime.errors import ArgumentError
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, and not the file that it stands for. Run `git lfs pull`"
 _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64}
+_UNKNOWN = ("any", "dyn", "dynamic", "none", "null", "unk", "unknown")
 
 
 class _Invalid(Exception):
@@ -32,16 +33,33 @@ def dtype_name(code: int) -> str:
     return "string" if code == TensorProto.STRING else helper.tensor_dtype_to_np_dtype(code).name
 
 
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    """Exporters also write "-1", "?" or "None" for a size, which is no name that axes share."""
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    is_name = any(map(str.isalpha, dim.dim_param))
+    return dim.dim_param if is_name and dim.dim_param.lower().strip("_ ") not in _UNKNOWN else None
+
+
 def _declared(value: onnx.ValueInfoProto) -> Declared:
     kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
     if kind != "tensor_type":
         return Declared(kind and kind.removesuffix("_type"))
-    sizes = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in tensor.shape.dim
-    )
+    sizes = tuple(map(_size, tensor.shape.dim))
     dtype = dtype_name(tensor.elem_type) if tensor.elem_type else None
     return Declared(dtype, sizes if tensor.HasField("shape") else None)
+
+
+def _data_folders(model: Path) -> Iterator[Path]:
+    """Where a model's external data may lie, once links are followed."""
+    folder, beside = model.parent.resolve(), model.resolve().parent
+    yield from (folder, beside)
+    # A hub's cache links each file of <cache>/<repository>/snapshots/<revision> to a blob. That is
+    # in <repository>/blobs, or in a folder of <cache>/blobs, which all repositories share.
+    if model.is_symlink() and beside.parent.name == "blobs":
+        yield beside.parent
+    for snapshots in (each for each in folder.parents if each.name == "snapshots"):
+        yield from (above / "blobs" for above in snapshots.parents[:2])
 
 
 def _external_bytes(tensor: TensorProto, model: Path | None) -> bytes:
@@ -51,10 +69,8 @@ def _external_bytes(tensor: TensorProto, model: Path | None) -> bytes:
     if model is None:
         raise _Invalid(f"{subject} is not loaded. Give the model's path in place of a ModelProto")
     path = model.parent / location
-    # A hub's cache links the model and its data alike into one folder of blobs.
-    homes = (model.parent.resolve(), model.resolve().parent)
     climbs = Path(location).is_absolute() or ".." in Path(location).parts
-    if climbs or not any(map(path.resolve().is_relative_to, homes)):
+    if climbs or not any(map(path.resolve().is_relative_to, _data_folders(model))):
         raise _Invalid(f"{subject} lies outside the model's folder")
     if not path.is_file():
         raise _Invalid(f"{subject} is missing")
@@ -137,7 +153,9 @@ class _Reader:
         constants |= {tensor.name: self.tensor(tensor) for tensor in graph.initializer}
         inputs = [value.name for value in graph.input if value.name not in constants]
         declared = {value.name: _declared(value) for value in (*graph.output, *graph.input)}
-        return Graph(nodes, inputs, [value.name for value in graph.output], constants, declared)
+        optional = [value.name for value in graph.input if value.name in constants]
+        outputs = [value.name for value in graph.output]
+        return Graph(nodes, inputs, outputs, constants, declared, optional)
 
 
 def _parsed(path: Path) -> onnx.ModelProto:

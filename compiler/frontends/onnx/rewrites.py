@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tvmcast.compiler.frontends.onnx.graph import Graph, Node, needed
+from tvmcast.compiler.frontends.onnx.operators.quantised import DEEPEST_SUM
 from tvmcast.compiler.frontends.onnx.spelling import spelled_out
 
 Found = dict[str, Any]
@@ -175,6 +176,8 @@ def _product_of_codes(finder: _Finder, node: Node, found: Found) -> list[Node] |
     is_plain &= not any(x.attrs.get(k) for x in decoders for k in ("block_size", "output_dtype"))
     are_bytes = zero.dtype.name in _BYTES and weight.dtype.name in _BYTES
     if not (are_bytes and is_plain and by_output and scale.size == 1):
+        return None
+    if weight.size > DEEPEST_SUM * weight.shape[outputs]:
         return None
     sums, codes = (f"{node.outputs[0]} {role}" for role in ("sums", "weight"))
     finder.constants[codes] = weight.T if attrs.get("transB") else weight

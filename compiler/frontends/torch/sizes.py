@@ -5,13 +5,16 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from unittest import mock
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import DimConstraints
 
 from tvmcast.runtime.core import formulas
 from tvmcast.runtime.core.formulas import Formula
 from tvmcast.runtime.core.symbolic import Size, Symbol, at_least, maximum, minimum
+from tvmcast.runtime.torch_compat.tracing import compile_lock
 
 _FOLDS: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add,
@@ -57,6 +60,21 @@ def named(names: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         _names.reset(token)
+
+
+@contextlib.contextmanager
+def without_solving_guards() -> Iterator[None]:
+    """Keeps export from solving a trace's guards, which it does only to check and suggest `Dim`s.
+
+    It fails on one like `n // 4 == 2 * (n // 8)`, where two levels of a pyramid meet. The guards
+    are still recorded, and each call checks them.
+    """
+
+    def skip(*_: object) -> None:
+        return None
+
+    with compile_lock, mock.patch.multiple(DimConstraints, add=skip, solve=skip):
+        yield
 
 
 def name_of(symbol: sympy.Symbol) -> str:

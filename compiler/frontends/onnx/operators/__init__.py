@@ -9,6 +9,7 @@ from tvmcast.compiler.frontends.onnx.operators import (
     linear,  # noqa: F401
     normalization,  # noqa: F401
     quantised,  # noqa: F401
+    random,  # noqa: F401
     recurrent,  # noqa: F401
     reductions,  # noqa: F401
     resampling,  # noqa: F401

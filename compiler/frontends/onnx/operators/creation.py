@@ -1,4 +1,4 @@
-"""Operators that make tensors, random ones included."""
+"""Operators that make tensors."""
 
 import math
 
@@ -45,37 +45,3 @@ def _one_hot(
     return torch.where(
         chosen == along(torch.arange(count), axis, chosen.ndim), values[1], values[0]
     )
-
-
-@converts("RandomNormal RandomNormalLike")
-def _random_normal(
-    like: Value | None = None,
-    *,
-    shape: list[int] | None = None,
-    dtype: int = 0,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float = 0.0,
-) -> Tensor:
-    return torch.randn(_sizes(like, shape), dtype=_dtype(like, dtype)) * scale + mean
-
-
-@converts("RandomUniform RandomUniformLike")
-def _random_uniform(
-    like: Value | None = None,
-    *,
-    shape: list[int] | None = None,
-    dtype: int = 0,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float = 0.0,
-) -> Tensor:
-    return torch.rand(_sizes(like, shape), dtype=_dtype(like, dtype)) * (high - low) + low
-
-
-def _sizes(like: Value | None, shape: list[int] | None) -> list[int]:
-    return list(shape or () if like is None else like.shape)
-
-
-def _dtype(like: Value | None, dtype: int) -> torch.dtype:
-    return torch_dtype(dtype) if dtype else torch.float32 if like is None else like.dtype

@@ -80,7 +80,8 @@ def _batch_norm(
 
 @converts("InstanceNormalization")
 def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    return functional.group_norm(x, x.shape[1], scale, bias, epsilon)
+    # Not `functional.group_norm`, which refuses a group of one value.
+    return torch.group_norm(x, x.shape[1], scale, bias, epsilon)
 
 
 @converts("GroupNormalization")
@@ -95,7 +96,7 @@ def _group_norm(
 ) -> Tensor:
     # Before opset 21 there is one scale for each group.
     scale, bias = (v[:, None].expand(-1, x.shape[1] // len(v)).flatten() for v in (scale, bias))
-    return functional.group_norm(x, num_groups, scale, bias, epsilon)
+    return torch.group_norm(x, num_groups, scale, bias, epsilon)
 
 
 @converts("LpNormalization", p=(1, 2))

@@ -1,5 +1,6 @@
 """Quantisation, and products of 8-bit codes, whose sums are exact in int32."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from tvmcast.compiler.frontends.onnx.operators.shapes import along, is_number, p
 from tvmcast.compiler.frontends.onnx.operators.table import converts
 from tvmcast.compiler.frontends.onnx.values import Known, Value, as_tensor, torch_dtype
 from tvmcast.passes.transforms.codes import NARROW
+
+DEEPEST_SUM = (2**31 - 1) // 255**2
+"""Up to this depth, a sum of products of bytes fits int32 whatever their zero points."""
 
 
 def _is_zero(zero: Value | None) -> bool:
@@ -132,7 +136,8 @@ def _conv_integer(
         # Floats hold these sums exactly, and PyTorch lacks some convolutions of integers.
         is_shallow = weight[0].numel() * 255**2 < 2**24
         wide = torch.float32 if is_shallow and weight.shape[1] == 1 else torch.float64
-        return convolved(x.to(wide) - offset.to(wide), centred.to(wide), None, window, group).int()
+        sums = convolved(x.to(wide) - offset.to(wide), centred.to(wide), None, window, group)
+        return (sums if is_shallow else sums.long()).int()
     # The padding stands for 0, so it holds the zero point.
     inside = padded(x.new_ones(1, 1, *x.shape[2:], dtype=torch.bool), *window[3:])
     codes = torch.where(inside, padded(x, *window[3:]), offset).int()
@@ -154,6 +159,12 @@ def _rescale(
     return result if bias is None else result + (along(bias, 1, sums.ndim) if axis == 1 else bias)
 
 
+def _centred(codes: Value, zero: Value, axis: int) -> Tensor:
+    """Codes less their zero point, in float64, which holds the sums that int32 does not."""
+    x, offset = as_tensor(codes).double(), as_tensor(zero).double()
+    return x - (offset if offset.ndim > 1 else _spread(offset, x, axis))
+
+
 @converts("QLinearMatMul")
 def _quantised_matmul(
     a: Tensor,
@@ -169,7 +180,10 @@ def _quantised_matmul(
         x.float()[:, None] if x.ndim == 1 and len(x) > 1 else x.float()
         for x in (a_scale, scale, zero)
     )
-    sums = _matmul_integer(a, b, a_zero, b_zero)
+    if a.shape[-1] > DEEPEST_SUM:
+        sums = _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+    else:
+        sums = _matmul_integer(a, b, a_zero, b_zero)
     return _codes(sums * (left * b_scale.float() / result), shift, zero.dtype)
 
 
@@ -192,7 +206,11 @@ def _quantised_conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    window: dict[str, Any] = {"dilations": dilations, "pads": pads, "strides": strides}
-    sums = _conv_integer(x, w, x_zero, w_zero, auto_pad=auto_pad, group=group, **window)
+    if math.prod(w.shape[1:]) > DEEPEST_SUM:
+        window = Window.of(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+        sums = convolved(_centred(x, x_zero, 1), _centred(w, w_zero, 0), None, window, group)
+    else:
+        attrs: dict[str, Any] = {"dilations": dilations, "pads": pads, "strides": strides}
+        sums = _conv_integer(x, w, x_zero, w_zero, auto_pad=auto_pad, group=group, **attrs)
     sums = sums if bias is None else sums + along(bias, 1, x.ndim)
     return _codes(sums * _spread(x_scale * w_scale / scale, sums, 1), zero.float(), zero.dtype)

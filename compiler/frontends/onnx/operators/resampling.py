@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tvmcast.compiler.frontends.onnx.graph import Node
-from tvmcast.compiler.frontends.onnx.operators.elementwise import cast
+from tvmcast.compiler.frontends.onnx.operators.elementwise import cast, signed, widened
 from tvmcast.compiler.frontends.onnx.operators.shapes import along, axis_of, is_number
 from tvmcast.compiler.frontends.onnx.operators.table import Setting, converts
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
@@ -24,37 +24,43 @@ _GRID_CUBIC = -0.75
 class _Axis(NamedTuple):
     old: Any
     new: Any
-    scale: Any
-    length: Any
-    """The new size before it was rounded."""
+    scale: tuple[Any, Any]
+    """As a fraction of sizes, or the file's own float over 1."""
     region: tuple[float, float]
+
+    def unscaled(self, at: Tensor) -> Tensor:
+        """Divides by the scale. It rounds only once, so a tie between two pixels stays a tie."""
+        top, bottom = self.scale
+        quotient = at * _number(bottom) / _number(top)
+        # A float32 scale stands for a number like 0.6, and says no more than float32 holds.
+        return quotient.float().double() if isinstance(top, float | torch.SymFloat) else quotient
 
 
 def _number(value: Any) -> Tensor:
-    return torch.full((), value, dtype=torch.float32)
+    return torch.full((), value, dtype=torch.float64)
 
 
 def _cropped(at: Tensor, axis: _Axis) -> Tensor:
-    (start, end), last = axis.region, _number(axis.old - 1)
-    spread = start * last + at * (end - start) * last / _number(axis.length - 1)
-    return torch.where(_number(axis.length) > 1, spread, (start + end) / 2 * last)
+    (start, end), last, gaps = axis.region, _number(axis.old - 1), _number(axis.new - 1)
+    spread = (start * gaps + at * (end - start)) * last / gaps
+    return torch.where(gaps > 0, spread, (start + end) / 2 * last).float().double()
 
 
 def _half_pixel(at: Tensor, axis: _Axis) -> Tensor:
-    return (at + 0.5) / _number(axis.scale) - 0.5
+    return axis.unscaled(at + 0.5) - 0.5
 
 
 _SOURCES: dict[str, Callable[[Tensor, _Axis], Tensor]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda at, axis: (
-        _half_pixel(at, axis) + _number(axis.old / 2 * (1 - axis.new / axis.length))
+        axis.unscaled(at - _number(axis.new - 1) / 2) + _number(axis.old - 1) / 2
     ),
     "pytorch_half_pixel": lambda at, axis: _half_pixel(at, axis) * (_number(axis.new) > 1),
     "align_corners": lambda at, axis: torch.where(
         at == 0, 0, at * _number(axis.old - 1) / _number(axis.new - 1)
     ),
-    "asymmetric": lambda at, axis: at / _number(axis.scale),
-    "tf_half_pixel_for_nn": lambda at, axis: (at + 0.5) / _number(axis.scale),
+    "asymmetric": lambda at, axis: axis.unscaled(at),
+    "tf_half_pixel_for_nn": lambda at, axis: axis.unscaled(at + 0.5),
     "tf_crop_and_resize": _cropped,
 }
 """Where in the input each element of the result lies."""
@@ -76,26 +82,33 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(distance <= 1, near, torch.where(distance < 2, far, 0))
 
 
-def _scaled(old: Any, scale: Any) -> tuple[Any, Any]:
-    """The new size, and the same before rounding."""
+def _scaled(old: Any, scale: Any) -> Any:
     if isinstance(scale, float) and scale * _SHORT_FRACTION % 1:
-        return int(np.float32(int(old)) * np.float32(scale)), int(old) * scale
+        return int(np.float32(int(old)) * np.float32(scale))
     if isinstance(scale, float):
         top, bottom = scale.as_integer_ratio()
-        return old * top // bottom, old * scale
-    return math.floor(old * scale), old * scale
+        return old * top // bottom
+    return math.floor(old * scale)
 
 
-def _extents(olds: list[Any], scales: Any, sizes: Any, policy: str) -> list[tuple[Any, Any, Any]]:
-    """For each axis: its new size, its scale, and that size before rounding."""
+def _extents(olds: list[Any], scales: Any, sizes: Any, policy: str) -> list[tuple[Any, Any]]:
+    """For each axis: its new size, and its scale as a fraction."""
     if not sizes:
-        found = (_scaled(old, scale) for old, scale in zip(olds, scales, strict=True))
-        return [(new, scale, length) for (new, length), scale in zip(found, scales)]
-    ratios = [new / old for new, old in zip(sizes, olds, strict=True)]
+        return [(_scaled(old, scale), (scale, 1)) for old, scale in zip(olds, scales, strict=True)]
+    ratios = list(zip(sizes, olds, strict=True))
     if policy == "stretch":
-        return list(zip(sizes, ratios, sizes))
-    scale = (min if policy == "not_larger" else max)(ratios)
-    return [(math.floor(scale * old + 0.5), scale, scale * old) for old in olds]
+        return list(zip(sizes, ratios))
+    top, bottom = (min if policy == "not_larger" else max)(ratios, key=lambda x: x[0] / x[1])
+    return [((2 * old * top + bottom) // (2 * bottom), (top, bottom)) for old in olds]
+
+
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converts floats to `dtype`. An integer is the nearest one that it has."""
+    if dtype.is_floating_point or dtype is torch.bool:
+        return cast(x, dtype)
+    limits = torch.iinfo(dtype)
+    high = float(limits.max) if limits.bits < 64 else math.nextafter(limits.max, 0)
+    return x.round().clamp(float(limits.min), high).long().to(dtype)
 
 
 @converts(
@@ -130,22 +143,23 @@ def _resize(
     crops = places == "tf_crop_and_resize"
     regions = zip(roi, roi[len(listed) :]) if roi and crops else itertools.repeat((0.0, 1.0))
     kernel = _triangle if mode == "linear" else functools.partial(_cubic, a=cubic_coeff_a)
-    result = x if x.is_floating_point() or mode == "nearest" else x.float()
+    wide = widened(x.new_zeros(())).dtype if mode != "nearest" else None
+    result = signed(x) if x.is_floating_point() or wide is None else x.to(wide)
     outside = []
-    for at, (new, scale, length), region in reversed(list(zip(listed, extents, regions))):
-        axis = _Axis(x.shape[at], new, scale, length, region)
-        is_kept = str(axis.old) == str(axis.length) or is_number(axis.scale, 1)
+    for at, (new, (top, bottom)), region in reversed(list(zip(listed, extents, regions))):
+        axis = _Axis(x.shape[at], new, (top, bottom), region)
+        is_kept = str(top) == str(bottom) or (is_number(top, 1) and is_number(bottom, 1))
         if is_kept and region == (0.0, 1.0):
             continue
-        source = _SOURCES[places](torch.arange(axis.new).float(), axis)
+        source = _SOURCES[places](torch.arange(axis.new).double(), axis)
         outside += [along((source < 0) | (source > axis.old - 1), at, x.ndim)] * crops
-        if mode == "nearest":
-            rounding = "ceil" if node.opset < 11 and axis.scale < 1 else nearest_mode
+        if wide is None:
+            rounding = "ceil" if node.opset < 11 and top < bottom else nearest_mode
             result = result.index_select(
                 at, _NEAREST[rounding](source).long().clamp(0, axis.old - 1)
             )
             continue
-        narrowing = min(float(axis.scale), 1.0) if antialias else 1.0
+        narrowing = min(float(top / bottom), 1.0) if antialias else 1.0
         reach = math.ceil((1 if mode == "linear" else 2) / narrowing)
         taps = [source.floor() + shift for shift in range(1 - reach, reach + 1)]
         weights = [kernel((tap - source).abs() * narrowing) for tap in taps]
@@ -154,15 +168,15 @@ def _resize(
         total = functools.reduce(torch.add, weights) if exclude_outside or antialias else 1
         terms = (
             result.index_select(at, tap.long().clamp(0, axis.old - 1))
-            * along(w / total, at, x.ndim)
+            * along(cast(w / total, wide), at, x.ndim)
             for tap, w in zip(taps, weights)
         )
         result = functools.reduce(torch.add, terms)
+    result = result if wide is None else signed(_saturated(result, x.dtype))
     for each in outside:
-        result = torch.where(each, extrapolation_value, result)
-    return cast(
-        result.round() if result.is_floating_point() > x.is_floating_point() else result, x.dtype
-    )
+        fill = signed(_saturated(_number(extrapolation_value), x.dtype))
+        result = torch.where(each, fill, result)
+    return cast(result, x.dtype)
 
 
 def _reflected(place: Tensor, low: Any, high: Any) -> Tensor:

@@ -122,8 +122,11 @@ def _slice(
         axis, step = axis_of(x, axis), int(step)
         if step < 0:
             x, start, end, step = x.flip(axis), -1 - start, -1 - end, -step
+            # Unlike in NumPy, a backward slice from before the first element has that element.
+            if not isinstance(start, int) or start > 0:
+                start = torch.sym_min(start, torch.sym_max(x.shape[axis] - 1, 0))
         is_endless = isinstance(end, int) and end >= _ENDLESS
-        x = torch.ops.aten.slice(x, axis, start, None if is_endless else end, step)
+        x = torch.ops.aten.slice(x, axis, start, None if is_endless else end, min(step, _ENDLESS))
     return x
 
 

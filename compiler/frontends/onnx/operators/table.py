@@ -3,7 +3,8 @@
 A function's signature says how it is called. It takes the node's inputs in order, as tensors, and
 its attributes by name. An input annotated `Setting` sets a shape, an axis or a branch, and comes as
 a list of numbers. One annotated `Value` may come as a `Known`. A parameter named `node` gets the
-node, and one named `run` a function that runs a body. A node with any other attribute is refused.
+node, one named `run` a function that runs a body, and one named `state` what the node keeps between
+calls. A node with any other attribute is refused.
 """
 
 import inspect
@@ -47,8 +48,8 @@ class Operator:
         given = ((at, name) for at, name in enumerate(node.inputs) if name)
         return [name for at, name in given if _admits(self._parameter(at), Setting)]
 
-    def _keywords(self, node: Node, run: Run | None) -> dict[str, Any]:
-        extras = {"node": node, "run": run}
+    def _keywords(self, node: Node, run: Run | None, state: object = None) -> dict[str, Any]:
+        extras = {"node": node, "run": run, "state": state}
         return {**node.attrs, **{k: v for k, v in extras.items() if k in self._parameters}}
 
     def refusal(self, node: Node) -> str | None:
@@ -68,9 +69,9 @@ class Operator:
             return value
         return Setting(value) if _admits(self._parameter(at), Setting) else as_tensor(value)
 
-    def call(self, node: Node, inputs: Sequence[Any], run: Run) -> tuple[Any, ...]:
+    def call(self, node: Node, inputs: Sequence[Any], run: Run, state: object) -> tuple[Any, ...]:
         arguments = (self._argument(at, value) for at, value in enumerate(inputs))
-        result = self._function(*arguments, **self._keywords(node, run))
+        result = self._function(*arguments, **self._keywords(node, run, state))
         return result if isinstance(result, tuple) else (result,)
 
 

@@ -23,6 +23,8 @@ from tvmcast.runtime.core.dtypes import FLOATS, ITEMSIZE, widened
 from tvmcast.runtime.core.symbolic import Shape, Size, at_least, minimum, product
 
 _MANTISSA_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
+SPLITMIX_STEP = 0x9E3779B97F4A7C15 - 2**64
+SPLITMIX_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
 
 
 @lowers("zeros zeros_like new_zeros zero")
@@ -82,9 +84,9 @@ def _logical_shift(x: Node, count: int) -> Node:
 def _random_bits(call: Call, shape: Shape) -> Node:
     """SplitMix64 of each element's position: no state, so any thread can make any element."""
     position = ops.reshape(ops.iota(product(shape)), shape)
-    bits = mul(add(position, call.effects.seed()), 0x9E3779B97F4A7C15 - 2**64)
-    for count, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = mul(apply("xor", bits, _logical_shift(bits, count)), factor - 2**64)
+    bits = mul(add(position, call.effects.seed()), SPLITMIX_STEP)
+    for count, factor in SPLITMIX_ROUNDS:
+        bits = mul(apply("xor", bits, _logical_shift(bits, count)), factor)
     return apply("xor", bits, _logical_shift(bits, 31))
 
 
