@@ -285,7 +285,8 @@ def together(values: Sequence[Node]) -> list[Node]:
 def quantize_rows(x: Node, block: int, levels: int, offset: int) -> tuple[Node, Node]:
     """Rotates each row by blocks, and gives bytes and a scale: a value is (byte - offset) * scale.
 
-    The row's greatest magnitude becomes `levels`. If it is not finite, the scale is NaN.
+    The row's greatest magnitude becomes `levels`. In a row with infinities only they count, and
+    the scale is infinite. With NaN it is NaN.
     """
     node = make("quantize_rows", [x], block=block, levels=levels, offset=offset)
     node = replace(node, further=(TensorType((x.shape[0], 1), "float32"),))

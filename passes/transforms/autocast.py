@@ -7,11 +7,13 @@ narrowed once however many ops read it.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tvmcast.passes.ir import cost, ops
 from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node, coming_from
+from tvmcast.passes.transforms.non_weights import CARRIES_MASKS, Flows, is_no_weight
 from tvmcast.passes.transforms.overflow import Cures
 from tvmcast.passes.transforms.prequantised import is_widening
 from tvmcast.passes.transforms.quantize import weight_operand
@@ -23,10 +25,6 @@ from tvmcast.runtime.policy import INTEGER_TIERS, Policy
 
 # No product of 16-bit activations gets this low: such a value is a mask, like `finfo.min`.
 MASK_THRESHOLD = -1e30
-_CARRIES_MASKS = ops.VIEWS | {
-    *("add", "cast", "concat", "gather", "maximum", "minimum", "mul"),
-    *("neg", "pad", "result", "scatter", "sub", "where"),
-}
 _WEIGHT_OPERANDS = {"matmul": (0, 1), "conv": (1,), "recurrent": (1,), "gather": (0,)}
 # Below this, nearly every element of a weight would be a float16 subnormal.
 _SMALLEST_USEFUL = 2.0**-14
@@ -48,7 +46,7 @@ class Precision:
     observes: bool = False
     """Whether each value that an op computes becomes a further result."""
     kept_wide: set[str] = field(default_factory=set)
-    """Traced nodes whose weights do not fit float16."""
+    """Traced nodes whose weights do not fit their tier, or are masks by their values."""
     decisions: list[Decision] = field(default_factory=list)
     observed: list[Decision] = field(default_factory=list)
     casts: set[str] = field(default_factory=set)
@@ -60,7 +58,9 @@ class Precision:
     scales: list[tuple[float, ...]] = field(default_factory=list)
     """The values of the weights that the pass appended, which are the policy's channel scales."""
     measured: list[list[str]] = field(default_factory=list)
-    """For each result that the pass appended, the traced nodes whose weight it is the range of."""
+    """For each result that the pass appended, the traced nodes whose weight it is the range of.
+
+    It is infinite for a mask."""
 
     def is_low(self, decision: Decision) -> bool:
         name = decision.origin.node
@@ -93,6 +93,10 @@ def _largest_finite(x: Node) -> Node:
     return ops.reduce("maximum", finite, [0])
 
 
+def _infinite_if_no_weight(x: Node) -> Node:
+    return ops.where(is_no_weight(x), ops.full((), math.inf, "float32"), 0.0)
+
+
 def _computes(marker: Node) -> bool:
     """Whether the op is more than a view of its operand."""
     value = marker.args[0]
@@ -111,9 +115,11 @@ class _Autocast:
         """For an activation, the weight that holds its channel scales."""
         self.rounds_activations = bool(self.policy and self.policy.storage == "activations")
         self.narrowed: dict[Node, Node] = {}
-        self.measured: dict[Node, list[str]] = {}
+        self.measured: dict[tuple[Callable[[Node], Node], Node], list[Origin]] = {}
+        """For a way to measure and a weight, the ops that stay float32 if it does not fit."""
         self.observed: list[Node] = []
         self.rules: dict[Origin, tuple[str, str]] = {}
+        self.flows = Flows(graph)
         self.weights: set[Node] = set()
         self.masks: set[Node] = set()
         self.static = static = graph.static_nodes()
@@ -130,7 +136,7 @@ class _Autocast:
             too_large = isinstance(literal, float) and (
                 NARROW_FLOATS.get(self.low, math.inf) < abs(literal) < math.inf
             )
-            if too_large or (node.op in _CARRIES_MASKS and not self.masks.isdisjoint(sources)):
+            if too_large or (node.op in CARRIES_MASKS and not self.masks.isdisjoint(sources)):
                 self.masks.add(node)
         self.cures = None
         if self.policy and self.policy._guards and not precision.observes:
@@ -141,8 +147,10 @@ class _Autocast:
             return "follow", "as traced"
         if origin.is_exempt:
             return "traced", "the model turns autocast off here"
+        if origin.node in self.flows.reasons:
+            return "traced", self.flows.reasons[origin.node]
         if origin.node in self.precision.kept_wide:
-            return "fp32", "a weight does not fit float16"
+            return "fp32", f"a weight does not fit {self.policy.dtype}, or is a mask"
         if origin not in self.rules:
             rule, reason = self.policy._decide(origin)
             # From here on "low" means 16 bits.
@@ -158,6 +166,7 @@ class _Autocast:
         if at is None or node.dtype not in FLOATS or self.policy is None:
             return new
         self.precision.tiers[node.origin.node] = tier
+        self.measure(_infinite_if_no_weight, args[at], node)
         scales = self.policy.scales.get(node.origin.pattern)
         if scales and (node.op, at) == ("matmul", 1):
             x, weight = args
@@ -169,11 +178,17 @@ class _Autocast:
             if x not in self.scales:
                 name = {"name": f"scales{len(self.scales)}"}
                 self.scales[x] = Node("weight", (), x.shape[-1:], "float32", name)
-                self.precision.scales.append(scales)
+                # A power of two changes no code, and keeps the quotients from overflowing.
+                factor = 2.0 ** -math.floor(math.log2(min(scales)))
+                self.precision.scales.append(tuple(scale * factor for scale in scales))
             by_output = ops.mul(ops.transposed(weight), self.scales[x])
             new = new.with_args(ops.mul(x, ops.div(1.0, self.scales[x])), ops.transposed(by_output))
         marks = {"tier": tier, "weight": at, "fixed": node in self.static}
         return replace(new, attrs={**new.attrs, **marks})
+
+    def measure(self, how: Callable[[Node], Node], weight: Node, reader: Node) -> None:
+        if weight.numel != 0:
+            self.measured.setdefault((how, weight), []).append(reader.origin)
 
     def is_large_lookup(self, node: Node) -> bool:
         """Whether these rows of a table would take more room as floats than all of it as codes."""
@@ -191,9 +206,13 @@ class _Autocast:
     def narrow(self, traced: Node, value: Node, reader: Node) -> Node:
         if value.dtype not in FLOATS or value.dtype in ("float64", self.low):
             return value
-        is_weight = traced in self.weights and "scaled_dot_product" not in reader.origin.op
-        if is_weight and self.low == "float16" and value.numel != 0:
-            self.measured.setdefault(value, []).append(reader.origin.node)
+        is_attention = "scaled_dot_product" in reader.origin.op
+        if is_attention and traced in self.flows.masks:
+            return value
+        if traced in self.weights and not is_attention and self.low == "float16":
+            self.measure(_largest_finite, value, reader)
+        if traced in self.weights and reader.op == "gather":
+            self.measure(_infinite_if_no_weight, value, reader)
         if traced not in self.static:
             self.precision.casts.add(reader.origin.node)
         if value not in self.narrowed:
@@ -257,7 +276,7 @@ class _Autocast:
 
 
 def autocast(graph: Graph, precision: Precision) -> Graph:
-    """Applies the policy. The range of each weight cast to float16 becomes an extra result."""
+    """Applies the policy. Whether each weight fits its tier is measured in an extra result."""
     precision.decisions, precision.observed = [], []
     precision.casts, precision.narrow_weights = set(), set()
     precision.tiers, precision.scales = {}, []
@@ -268,9 +287,9 @@ def autocast(graph: Graph, precision: Precision) -> Graph:
         with coming_from(value.origin):
             results.append(ops.cast(value, traced.dtype))
     results += state.observed
-    for weight in state.measured:
-        with coming_from(state.narrowed[weight].origin):
-            results.append(_largest_finite(weight))
-    precision.measured = list(state.measured.values())
+    for (how, weight), readers in state.measured.items():
+        with coming_from(readers[0]):
+            results.append(how(weight))
+    precision.measured = [[x.node for x in readers] for readers in state.measured.values()]
     params = (*graph.params, *state.scales.values())
     return Graph(params, tuple(results), {"num_ranges": len(state.measured)})

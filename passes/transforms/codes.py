@@ -119,8 +119,8 @@ def encode(weight: Node, tier: str, block: int, width: int, in_pairs: bool) -> C
     weight = rotated(ops.cast(weight, "float32"), block)
     words, steps, scales = _in_4_bits(weight) if tier == "int4" else _in_8_bits(weight, in_pairs)
     totals = ops.reduce("add", decode(words, steps), [1])
-    # A rotation on each side multiplies by `block`. An infinite scale becomes NaN.
-    scales = ops.add(ops.div(scales, float(block)), ops.mul(scales, 0.0))
+    # A rotation on each side multiplies by `block`.
+    scales = ops.div(scales, float(block))
     vectors = (ops.reshape(x, weight.shape[:1]) for x in (scales, totals))
     return Codes(_panels(words, width), steps and _panels(steps, width), *vectors)
 

@@ -19,7 +19,7 @@ _KEEP_SIGNS = ops.VIEWS | {"cast", "concat", "copy", "minimum", "pool"}
 
 
 class IntegerKernels(Protocol):
-    """A target's products with codes. Each gives float32, before the weights' scales."""
+    """A target's products with codes. Each gives float32, finite where a float product is."""
 
     def panel_width(self, outputs: int) -> int: ...
 
@@ -82,7 +82,7 @@ def quantize(graph: Graph, kernels: IntegerKernels) -> Graph:
         block = 1 if is_unsigned else _block(x.shape[-1])
         rows = _padded(ops.reshape(x, [product(x.shape[:-1]), x.shape[-1]]), GROUP)
         encoded = encode(weight, tier, block, GROUP, True)
-        sums = ops.mul(kernels.multiply(rows, encoded, block, is_unsigned), encoded.scales)
+        sums = kernels.multiply(rows, encoded, block, is_unsigned)
         return ops.reshape(sums, [*x.shape[:-1], weight.shape[0]])
 
     def matmul(node: Node, tier: str) -> Node:
@@ -111,9 +111,7 @@ def quantize(graph: Graph, kernels: IntegerKernels) -> Graph:
         x, weight = _padded(x, QUAD), _padded(weight, QUAD, -2)
         matrix = ops.transposed(ops.reshape(weight, [product(weight.shape[:-1]), weight.shape[-1]]))
         encoded = encode(matrix, "int8" if matrix.shape[1] % GROUP else tier, 1, QUAD, True)
-        return ops.mul(
-            kernels.convolve(node.with_args(x, weight), encoded, is_unsigned), encoded.scales
-        )
+        return kernels.convolve(node.with_args(x, weight), encoded, is_unsigned)
 
     def gather(node: Node, tier: str) -> Node:
         (table, ids), depth = node.args, node.shape[-1]

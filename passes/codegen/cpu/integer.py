@@ -39,20 +39,24 @@ class CpuKernels:
         return levels, offset - 128 * self.machine.takes_signed_bytes
 
     def _sums(self, a: Node, weight: Codes, offset: int) -> Node:
-        """Of `a` [1, rows, outer, inner], whose bytes are read four at a time."""
+        """Of `a` [1, rows, outer, inner], whose bytes are read four at a time.
+
+        The weights' scales come first, since a huge activation's could overflow without them.
+        """
         quads = ops.reshape(a, [*a.shape[:3], a.shape[3] // QUAD, QUAD])
         shape = (*a.shape[:2], weight.scales.numel)
         sums = ops.make("integer_gemm", [quads, *weight.operands], shape, interleaved=False)
-        return ops.cast(
-            ops.sub(sums, ops.mul(weight.totals, offset)) if offset else sums, "float32"
-        )
+        sums = ops.sub(sums, ops.mul(weight.totals, offset)) if offset else sums
+        return ops.mul(ops.cast(sums, "float32"), weight.scales)
 
     def multiply(self, rows: Node, weight: Codes, block: int, is_unsigned: bool) -> Node:
         levels, offset = self._range(is_unsigned)
         rows = rows if stride(rows, 1) in (0, 1) else ops.copy(rows)
         codes, scales = ops.quantize_rows(rows, block, levels, offset)
         a = ops.reshape(codes, [1, rows.shape[0], 1, rows.shape[1]])
-        return ops.mul(self._sums(a, weight, offset), scales)
+        # A sum that rounding has made 0 would turn an infinite scale into NaN.
+        nudge = ops.where(apply("lt", scales, math.inf), ops.full((), 0, "float32"), TINIEST)
+        return ops.mul(ops.add(self._sums(a, weight, offset), nudge), scales)
 
     def convolve(self, conv: Node, weight: Codes, is_unsigned: bool) -> Node:
         (x, taps), (levels, offset) = conv.args, self._range(is_unsigned)
@@ -70,10 +74,21 @@ class CpuKernels:
 
         windows, _ = contraction.windows(conv.with_args(as_bytes(x), taps), ops.copy, offset % 256)
         a = contraction.as_runs(windows, (1, product(conv.shape[:-1])), taps.shape[:-1])
-        # Only the windows that meet a value which is not finite become NaN.
-        window = {name: conv.attrs[name] for name in ("stride", "dilation", "padding")}
-        spoilt = ops.pool(
-            "add", ops.mul(pixels, 0.0), conv.shape[1:-1], kernel=taps.shape[:-2], **window
-        )
-        scales = ops.add(spoilt, ops.div(largest, float(levels)))
-        return ops.mul(ops.reshape(self._sums(a, weight, offset), conv.shape), scales)
+        sums = ops.reshape(self._sums(a, weight, offset), conv.shape)
+        scaled = ops.mul(sums, ops.div(largest, float(levels)))
+        return ops.add(scaled, _non_finite_terms(conv.with_args(x, taps), pixels, weight))
+
+
+def _non_finite_terms(conv: Node, pixels: Node, weight: Codes) -> Node:
+    """What infinities and NaN add to each sum, given the greatest magnitude in each pixel.
+
+    A window that meets one has a row of its own in a table. All others read its first, of zeros.
+    """
+    (x, taps), count = conv.args, product(conv.shape[:-1])
+    window = {name: conv.attrs[name] for name in ("stride", "dilation", "padding")}
+    window["kernel"] = taps.shape[:-2]
+    spoilt = ops.pool("add", ops.mul(pixels, 0.0), conv.shape[1:-1], **window)
+    rows = ops.where(ops.is_nan(spoilt), ops.reshape(ops.add(ops.iota(count), 1), spoilt.shape), 0)
+    shape = (count + 1, conv.shape[-1])
+    table = ops.make("non_finite_terms", [x, rows, *weight.operands], shape, **window)
+    return ops.gather(table, [rows, conv.rank - 1], conv.shape)

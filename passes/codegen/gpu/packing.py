@@ -13,6 +13,10 @@ from tvmcast.runtime.core.symbolic import Size, estimate, product
 _THINNEST = 4
 # Even one row then gives enough tiles to fill a GPU, and a matrix unit hides their padding.
 _WIDE = 8192
+_HEADROOM = 2.0**32
+"""A rotation and a sum with codes grow a value by less than this."""
+_INFINITY = 2.0**112
+"""Stands for one in such a sum. It overflows again once the headroom is taken back."""
 _SPREAD = {"reduce": spreading.in_two_levels, "scatter": spreading.with_targets_sorted}
 
 
@@ -49,6 +53,12 @@ def _pack(node: Node, is_weight: bool) -> Node:
     return _product(a, b, is_weight, interleaved=True)
 
 
+def _with_headroom(x: Node) -> Node:
+    """Activations that neither a rotation nor a sum with codes can make NaN."""
+    shrunk = ops.mul(x, 1 / _HEADROOM)
+    return ops.apply("maximum", ops.apply("minimum", shrunk, _INFINITY), -_INFINITY)
+
+
 class GpuKernels:
     """Activations stay floats. The codes stay packed, and are widened as a tile is staged."""
 
@@ -56,13 +66,15 @@ class GpuKernels:
         return tiling.SMALL
 
     def _sums(self, a: Node, weight: Codes) -> Node:
-        return _tiled([a, *weight.operands], weight.scales.numel, weight="codes")
+        sums = _tiled([a, *weight.operands], weight.scales.numel, weight="codes")
+        return ops.mul(sums, ops.mul(weight.scales, _HEADROOM))
 
     def multiply(self, rows: Node, weight: Codes, block: int, is_unsigned: bool) -> Node:
-        return self._sums(ops.with_rank(codes.rotated(rows, block), 3), weight)
+        return self._sums(ops.with_rank(codes.rotated(_with_headroom(rows), block), 3), weight)
 
     def convolve(self, conv: Node, weight: Codes, is_unsigned: bool) -> Node:
-        windows, b = contraction.windows(conv, lambda x: x)
+        x, taps = conv.args
+        windows, b = contraction.windows(conv.with_args(_with_headroom(x), taps), lambda x: x)
         a = ops.reshape(windows, [1, product(conv.shape[:-1]), b.shape[1]])
         return ops.reshape(self._sums(a, weight), conv.shape)
 

@@ -5,6 +5,7 @@ from tvmcast.passes.codegen.cpu.rules import (  # noqa: F401
     attention,
     attention_gradients,
     gemm,
+    non_finite_terms,
     quantize,
     recurrent,
     recurrent_adjoint,

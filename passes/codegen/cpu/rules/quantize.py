@@ -2,8 +2,12 @@
 
 for row:                          shared by the threads
   for block of the row:           compute it, rotate it in registers, and keep it on the stack
+  if the row is not finite:       rotate it again, with 1 or -1 for an infinity and 0 for the rest
   for vector of the row:          scale by the row's greatest magnitude, round, and store
 """
+
+import math
+from collections.abc import Callable
 
 from tvmcast.passes.codegen.builder.code import Value, Variable
 from tvmcast.passes.codegen.cpu.integer import ROUNDER
@@ -14,16 +18,20 @@ from tvmcast.passes.transforms.codes import GROUP, SIGNS, TINIEST
 from tvmcast.runtime.core.symbolic import estimate
 
 
-def _signs(kernel: Kernel, bits: int) -> Value:
-    """A vector with -1 in the lanes whose bit is set, and 1 in the others."""
-    choices = [kernel.constant(sign, "float32").spread(kernel.lanes) for sign in (1, -1)]
+def _signs(kernel: Kernel, bits: int, size: float = 1) -> Value:
+    """A vector with `-size` in the lanes whose bit is set, and `size` in the others."""
+    choices = [kernel.constant(sign, "float32").spread(kernel.lanes) for sign in (size, -size)]
     return kernel.shuffle(choices, [(bits >> at & 1) * kernel.lanes for at in range(kernel.lanes)])
 
 
 def _rotated(kernel: Kernel, vectors: list[Value]) -> list[Value]:
-    """The fast Hadamard transform. Its order is the same at every width, and so is its result."""
+    """The fast Hadamard transform. Its order is the same at every width, and so is its result.
+
+    It first divides by its length, so that no sum overflows.
+    """
     lanes = kernel.lanes
-    vectors = [x * _signs(kernel, SIGNS >> at * lanes) for at, x in enumerate(vectors)]
+    share = 1 / (lanes * len(vectors))
+    vectors = [x * _signs(kernel, SIGNS >> at * lanes, share) for at, x in enumerate(vectors)]
     for gap in (1 << power for power in range(lanes.bit_length() - 1)):
         signs = _signs(kernel, sum(1 << lane for lane in range(lanes) if lane & gap))
         partners = [lane ^ gap for lane in range(lanes)]
@@ -36,6 +44,11 @@ def _rotated(kernel: Kernel, vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def _signs_of_infinities(x: Value) -> Value:
+    """NaN stays as it is."""
+    return ((x > -math.inf) & (x < math.inf)).select(0.0, x.at_most(1.0).at_least(-1.0))
+
+
 @schedules("quantize_rows", "cpu")
 def schedule(kernel: Kernel) -> None:
     node, lanes = kernel.root, kernel.lanes
@@ -43,23 +56,38 @@ def schedule(kernel: Kernel) -> None:
     block, levels = node.attrs["block"], float(node.attrs["levels"])
     span = max(block, GROUP)
     with kernel.shared(rows, rows * (depth // lanes) * (len(kernel.nodes) + 4)) as row:
-        kept = kernel.scratch("float32", depth)
+        plain = kernel.scratch("float32", depth)
+        kept = kernel.scratch("float32", depth) if block > 1 else plain
         # As integers, magnitudes keep their order, and NaN is the greatest.
         top = Variable(kernel.constant(0, "int32").spread(lanes))
+
+        def keep(step: Value, changed: Callable[[Value], Value]) -> None:
+            starts = [step * span + at for at in range(0, span, lanes)]
+            vectors = [changed(plain.load(start, lanes)) for start in starts]
+            for start, vector in zip(starts, _rotated(kernel, vectors) if block > 1 else vectors):
+                kept.store(start, vector)
+                top.set(top.get().at_least(vector.view("int32") & 0x7FFFFFFF))
+
+        def greatest() -> Value:
+            return across_lanes("maximum", top.get()).view("float32").at_least(TINIEST)
+
         with kernel.loop(0, depth // span, depth // span) as step:
             for part in kernel.side_by_side(span // lanes):
                 start = step * span + part * lanes
                 with kernel.vector_at(start, depth) as column:
-                    kept.store(
+                    plain.store(
                         start, kernel.value(x, (row, column)).convert("float32").spread(lanes)
                     )
-            starts = [step * span + at for at in range(0, span, lanes)]
-            vectors = [kept.load(start, lanes) for start in starts]
-            for start, vector in zip(starts, _rotated(kernel, vectors) if block > 1 else vectors):
-                kept.store(start, vector)
-                top.set(top.get().at_least(vector.view("int32") & 0x7FFFFFFF))
-        largest = across_lanes("maximum", top.get()).view("float32").at_least(TINIEST)
-        kernel.store((row, 0), largest / levels + largest * 0.0, result=1)
+            keep(step, lambda vector: vector)
+        found, unit = Variable(greatest()), Variable(kernel.constant(block, "float32"))
+        with kernel.when(~(found.get() < math.inf), probability=1e-6):
+            top.set(kernel.constant(0, "int32"))
+            with kernel.rolled(depth // span) as again:
+                keep(kernel.size(again), _signs_of_infinities)
+            found.set(greatest())
+            unit.set(kernel.constant(math.inf, "float32"))
+        largest = found.get()
+        kernel.store((row, 0), largest / levels * unit.get(), result=1)
         inverse = levels / largest
         with kernel.loop(0, depth // GROUP, depth // GROUP) as step:
             scaled = kept.load(step * GROUP, GROUP) * inverse
