@@ -220,7 +220,9 @@ def test_a_pyramid_takes_any_height_and_width_that_its_levels_agree_on(tmp_path)
         }""",
         taps=normal(2, 2, 3, 3),
     )
-    loaded = reloaded(tvmcast.compile(model), tmp_path)
+    loaded = reloaded(compiled := tvmcast.compile(model), tmp_path)
+    with pytest.raises(tvmcast.TvmcastError, match=r"'/e/Add'.* \[1, 2, 5, 4\], \[1, 2, 4, 4\]"):
+        compiled(normal(1, 2, 20, 16))
     for sides in [(16, 16), (24, 64), (31, 40)]:
         assert_matches(loaded, model, normal(1, 2, *sides))
     with pytest.raises(ValueError, match="h = 20"):

@@ -40,6 +40,10 @@ def _type_of(value: Any) -> Declared | None:
     return Declared(name_of(value.dtype), tuple(n if type(n) is int else None for n in value.shape))
 
 
+def _traced_sizes(shape: Sequence[Any]) -> list[int]:
+    return [n.node.hint if isinstance(n, torch.SymInt) else n for n in shape]
+
+
 def _by_definition(node: Node, inputs: Sequence[Any], buffers: Buffers) -> Sequence[Any]:
     body = rewrites.simplified(reading.definition(node, list(map(_type_of, inputs))))
     if reason := next((why for _, why in support.refusals(body)), None):
@@ -76,7 +80,7 @@ def _run(graph: Graph, inputs: Sequence[Any], outer: Scope, buffers: Buffers) ->
             raise UnsupportedOpError(support.report([(node, str(error))])) from None
         except Exception as error:
             given = (scope.get(name) for name in node.inputs)
-            shapes = ", ".join(str(list(x.shape)) for x in given if hasattr(x, "shape"))  # type: ignore[union-attr]
+            shapes = ", ".join(str(_traced_sizes(x.shape)) for x in given if hasattr(x, "shape"))  # type: ignore[union-attr]
             raise CaptureError(f"{node} fails on inputs of shapes {shapes}: {error}") from error
         if any(node.outputs[len(results) :]):
             reason = f"only {len(results)} of its outputs can be computed"
