@@ -52,6 +52,39 @@ def test_rates_and_positions_reach_sin_and_cos_unrounded(policy):
     torch.testing.assert_close(compiled(*args), model(*args), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("entrance", ["optimize", "torch.compile"])
+def test_every_entrance_leaves_rates_and_masks_alone(entrance):
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rates, self.mask = nn.Linear(1, 32), nn.Embedding.from_pretrained(HIDDEN * -1e9)
+
+        def forward(self, ids):
+            return self.rates(ids[:, None] * 50.0).cos(), self.mask(ids)
+
+    model, ids = Tables().eval(), torch.tensor([3, 60])
+    expected, options = model(ids), {"precision": "int8", "freeze": True}
+    if entrance == "optimize":
+        fast = tvmcast.optimize(model, precision="int8")
+    else:
+        fast = torch.compile(model, backend="tvmcast", options=options)
+    before = tvmcast.metrics()
+    torch.testing.assert_close(fast(ids), expected, atol=1e-3, rtol=0)
+    after = tvmcast.metrics()
+    assert after.compiles + after.cache_hits > before.compiles + before.cache_hits
+
+
+def test_a_gpus_16_bit_attention_reads_a_stored_mask_as_it_is(schedule_for):  # noqa: F811
+    table = torch.arange(64.0) * 0.77 - 3000 - 1e9 * HIDDEN
+
+    def model(x):
+        return F.scaled_dot_product_attention(x, x, x, table)
+
+    x, target = randn(1, 2, 64, 16), schedule_for("cuda:sm_80")
+    compiled = tvmcast.compile(model, (x,), target=target, precision="float16")
+    assert relative_error(compiled(x), model(x)) < 3e-3
+
+
 class Periodic(nn.Module):
     def __init__(self):
         super().__init__()

@@ -15,7 +15,7 @@ from tvmcast.runtime.core.dtypes import FLOATS
 
 _MOVING = ops.VIEWS | {"cast", "concat", "copy", "gather", "pad", "result"}
 CARRIES_MASKS = _MOVING | {"add", "maximum", "minimum", "mul", "neg", "scatter", "sub", "where"}
-_PERIODIC = ("sin", "cos", "tan")
+_PERIODIC = ("sin", "cos")
 _PRODUCTS = ("attention", "attention_with_totals", "conv", "matmul", "recurrent")
 _MOST_COORDINATES = 4
 """A product of positions and rates sums over a position's coordinates, such as time and place."""
