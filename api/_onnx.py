@@ -19,7 +19,6 @@ from tvmcast.compiler.frontends.onnx.graph import Declared, Graph
 from tvmcast.compiler.frontends.onnx.module import as_module
 from tvmcast.compiler.frontends.onnx.values import torch_dtype
 from tvmcast.compiler.frontends.torch.examples import PerTensor, Varying
-from tvmcast.compiler.frontends.torch.sizes import without_solving_guards
 from tvmcast.compiler.frontends.torch.tracing import Traced
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.artifact import container, scripts
@@ -74,8 +73,7 @@ def _trace(
                 while names.setdefault(label, extent) != extent:
                     label += "_"
                 dims.setdefault(name, {})[axis] = Varying(label)
-    with without_solving_guards():
-        return Traced(module, tensors, {}, dims, progress, smallest)
+    return Traced(module, tensors, {}, dims, progress, smallest)
 
 
 def _accepts(traced: Traced, inputs: Mapping[str, Held]) -> bool:

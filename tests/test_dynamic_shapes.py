@@ -76,3 +76,15 @@ def test_a_size_that_eager_refuses_is_refused(model):
     compiled = tvmcast.compile(model, (randn(6),), dynamic_shapes=({0: FREE},))
     with pytest.raises((tvmcast.TvmcastError, IndexError)):
         compiled(randn(0))
+
+
+def test_levels_of_a_pyramid_meet_at_any_even_size():
+    def pyramid(x):
+        fine = torch.nn.functional.max_pool2d(torch.nn.functional.avg_pool2d(x, 3, 2, 1), 2)
+        coarse = torch.nn.functional.max_pool2d(fine, 2)
+        return fine + torch.nn.functional.interpolate(coarse, scale_factor=2)
+
+    sides = dict.fromkeys((2, 3), torch.export.Dim.AUTO)
+    compiled = tvmcast.compile(pyramid, (torch.randn(1, 2, 16, 32),), dynamic_shapes=(sides,))
+    for x in (torch.randn(1, 2, 16, 32), torch.randn(1, 2, 40, 24)):
+        assert_same(compiled(x), pyramid(x))

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from tvmcast.compiler.frontends.torch import structure
+from tvmcast.compiler.frontends.torch import sizes, structure
 from tvmcast.compiler.frontends.torch.calling import Call, Stored, TensorKey, key_of
 from tvmcast.compiler.frontends.torch.examples import Example, for_export, size_names
 from tvmcast.compiler.frontends.torch.functional import functional, written_rows
@@ -243,7 +243,9 @@ def capture(call: Call, examples: Sequence[Example]) -> Captured:
         stand_ins = tuple(example.stand_in() for example in examples)
         dims = for_export(examples)
         shapes = {"tensors": dims} if any(dims) else None
-        with call.private.in_use():
+        is_open = all(dim is Dim.AUTO for each in dims if each for dim in each.values())
+        solving = sizes.without_solving_guards() if is_open else contextlib.nullcontext()
+        with solving, call.private.in_use():
             program = torch.export.export(
                 call.module(examples), stand_ins, dynamic_shapes=shapes, strict=False
             )
