@@ -25,6 +25,7 @@ from torch.nn import functional as F
 
 import tvmcast
 from tvmcast.compiler.jit import writes
+from tvmcast.runtime.torch_compat import layouts
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvmcast.FallbackWarning")
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -301,3 +302,16 @@ def test_a_profiler_goes_on_after_a_trace():
         tvmcast.optimize(nn.Linear(8, 8).eval())(randn(3, 8))
         assert sys.getprofile() is before
     assert profile.getstats()
+
+
+def test_this_python_and_pytorch_have_the_layouts_that_make_guards_cheap():
+    assert layouts._tensor_layout() and (
+        layouts._dicts_have_versions() or sys.version_info >= (3, 12)
+    )
+
+
+@pytest.mark.parametrize("change", [".data", "transposed", "model.gain = v", "Base.gain = v"])
+def test_guards_hold_without_those_layouts(change, monkeypatch):
+    monkeypatch.setattr(layouts, "_tensor_layout", lambda: None)
+    monkeypatch.setattr(layouts, "_dicts_have_versions", lambda: False)
+    assert differential_changes.compare([(change, 2.0, "words.weight", 3)]) == ["same"] * 2

@@ -12,7 +12,6 @@ import enum
 import functools
 import gc
 import io
-import itertools
 import operator
 import os
 import sys
@@ -41,7 +40,7 @@ from tvmcast.runtime.torch_compat import (
     HOOK_TABLES,
     MEMBER_TABLES,
     function_modes,
-    guards,
+    layouts,
 )
 
 _MOST_VALUES = 1_000_000
@@ -122,8 +121,6 @@ class Snapshot:
         self._seen: dict[int, tuple[int, object]] = {}
         self._tables: list[dict[Any, Any]] = []
         self._contents: list[tuple[Keys, tuple[Any, ...]]] = []
-        self._versions: list[int] = []
-        self._empty: list[dict[Any, Any]] = []
         self._holders: list[object] = []
         self._held: list[object] = []
         self._probes: list[tuple[Callable[[], object], object]] = []
@@ -131,8 +128,11 @@ class Snapshot:
         self._members: set[int] = set()
         self._summed = 0
         self._walk_all(roots)
+        self._read_versions = layouts.dict_versions(self._tables)
+        # No dict has this version, so the first check compares every entry.
+        self._versions = np.zeros(len(self._tables), np.uint64)
+        self._are_untouched = layouts.untouched(self.tensors)
         self._addresses, self._forms = (list(map(f, self.tensors)) for f in (_ADDRESS, _form))
-        self._same_forms = guards.same_forms(self.tensors)
         self.values += [self._addresses, self._forms]
 
     def _walk_all(self, roots: Sequence[object]) -> None:
@@ -170,13 +170,8 @@ class Snapshot:
             self.obstacle = f"it can read more than {_MOST_VALUES:,} Python values"
 
     def _table(self, table: dict[Any, Any], keys: Keys) -> tuple[Any, ...]:
-        version, entries = guards.dict_version(table), _entries(table, keys)
-        if not table:
-            self._empty.append(table)
-        else:
-            self._tables.append(table)
-            self._versions.append(version)
-            self._contents.append((keys, entries))
+        self._tables.append(table)
+        self._contents.append((keys, entries := _entries(table, keys)))
         return entries
 
     def _hold(self, holder: object) -> None:
@@ -309,23 +304,25 @@ class Snapshot:
         return [id(function), id(code), *parts]
 
     def _tables_are_kept(self) -> bool:
-        versions = list(map(guards.dict_version, self._tables))
-        if versions != self._versions:
-            written = map(operator.ne, versions, self._versions)
-            for at in itertools.compress(itertools.count(), written):
+        versions = self._read_versions()
+        if versions.tobytes() != self._versions.tobytes():
+            for at in np.flatnonzero(versions != self._versions):
                 keys, entries = self._contents[at]
                 if not is_same(_entries(self._tables[at], keys), entries):
                     return False
             self._versions = versions
-        return not any(self._empty)
+        return True
 
     def _tensors_are_kept(self) -> bool:
-        tensors = self.tensors
-        if not self._same_forms(*tensors):
-            if not all(map(writes.is_dense, tensors)) or list(map(_form, tensors)) != self._forms:
-                return False
-            self._same_forms = guards.same_forms(tensors)
-        return list(map(_ADDRESS, tensors)) == self._addresses
+        if self._are_untouched():
+            return True
+        if not all(map(writes.is_dense, self.tensors)):
+            return False
+        are_untouched = layouts.untouched(self.tensors)
+        if self.moved() or list(map(_form, self.tensors)) != self._forms:
+            return False
+        self._are_untouched = are_untouched
+        return True
 
     def moved(self) -> list[torch.Tensor]:
         """The tensors that have been given other memory, as `module.to(dtype)` does."""

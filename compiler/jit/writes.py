@@ -16,7 +16,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tvmcast.runtime.execution.weights import Identity, new_serial
-from tvmcast.runtime.torch_compat import guards, storage_id, write_count
+from tvmcast.runtime.torch_compat import guards, layouts, storage_id, write_count
 
 MOST_EXPOSED = 4 << 20
 """The bytes beyond which a checksum on every call costs more than a graph gains."""
@@ -122,6 +122,9 @@ class Weights:
         self._users = self._count_users()
         self.exposed_bytes = sum(x.untyped_storage().nbytes() for x in self._exposed)
         self._marked = [x for key, x in stored.items() if key not in exposed]
+        untouched = layouts.untouched(self._marked)
+        is_quiet = all(map(guards.is_copy_on_write, self._marked))
+        self._are_untouched = untouched if is_quiet else bool
         _marks += len(stale) > len(exposed)
         self._marks = _marks
         self.can_be_checked = self.exposed_bytes <= MOST_EXPOSED
@@ -157,7 +160,7 @@ class Weights:
         if not self.can_be_checked:
             return self._are_as_exposed()
         return (
-            all(map(guards.is_copy_on_write, self._marked))
+            (self._are_untouched() or all(map(guards.is_copy_on_write, self._marked)))
             and self._marks == _marks
             and list(map(write_count, self._counted)) == self._counts
             and list(map(checksum, self._exposed)) == self._checksums

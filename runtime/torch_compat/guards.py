@@ -1,6 +1,6 @@
 """The private APIs that tell, cheaply, whether a dict, a tensor or a storage has changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch._C._dynamo import guards
@@ -9,14 +9,6 @@ dict_version: Callable[[dict], int] = guards.dict_version
 """A number that changes with every write to a dict."""
 
 is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-
-
-def same_forms(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test of the same tensors later, which passes if their dtypes, sizes and strides are kept.
-
-    It also fails if `requires_grad` or the thread's inference mode differs.
-    """
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def mark_copy_on_write(tensor: torch.Tensor) -> bool:
