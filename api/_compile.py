@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 import tvm
@@ -118,6 +118,10 @@ def is_pretrained(model: object) -> bool:
     return isinstance(model, getattr(module, "PreTrainedModel", ()))
 
 
+def _generates(model: Any) -> bool:
+    return is_pretrained(model) and model.can_generate()
+
+
 def is_onnx(model: object) -> bool:
     """Whether it is a path or a ModelProto. Asking imports nothing."""
     if isinstance(model, str | os.PathLike):
@@ -153,6 +157,7 @@ def compile(
     precision: PrecisionLike = "float32",
     dynamic_shapes: object = None,
     passes: Iterable[tvm.transform.Pass] | None = (),
+    processor: object = None,
 ) -> CompiledModel:
     """Compiles `model` for calls like `model(*args, **kwargs)`, with a snapshot of its weights.
 
@@ -169,7 +174,14 @@ def compile(
         dynamic_shapes: The sizes that may vary between calls, as `torch.export` takes them.
             For an ONNX model, a number for each named size that is to stay fixed.
         passes: TVM passes of your own, which run in this order after autocast.
+        processor: For a model that generates text, its tokenizer, or a processor that holds one.
+            The default is the tokenizer that was saved with the model.
     """
+    if processor is not None and (args is not None or kwargs or not _generates(model)):
+        raise ArgumentError(
+            "processor: only a transformers model that generates text takes one, and only when it "
+            "is compiled with no example"
+        )
     hardware, steps = targets.resolve(target), _listed(passes or ())
     policy = policy_for(precision, hardware)
     with Progress() as progress:
@@ -192,4 +204,4 @@ def compile(
         from tvmcast.huggingface.compiling import compile_pretrained
 
         _warn_if_training(model, stacklevel=3)
-        return compile_pretrained(model, policy, built, progress)
+        return compile_pretrained(model, processor, policy, built, progress)

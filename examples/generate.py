@@ -19,7 +19,7 @@ def main() -> None:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    generator = tvmcast.compile(model, precision=options.precision)
+    generator = tvmcast.compile(model, precision=options.precision, processor=tokenizer)
     prompt = tokenizer(options.prompt, return_tensors="pt").input_ids
     start = time.perf_counter()
     tokens = generator.generate(prompt, max_new_tokens=options.tokens, do_sample=False)

@@ -16,6 +16,7 @@ from models import image, pretrained
 import tvmcast
 from tvmcast.cli.commands import main
 from tvmcast.runtime.generation import sampling
+from tvmcast.runtime.generation.settings import resolve
 
 pytestmark = pytest.mark.filterwarnings("error::tvmcast.FallbackWarning")
 WORDS = 60
@@ -217,9 +218,9 @@ def test_sampling_follows_transformers_distribution(options):
     for name, warper in (("top_k", "TopK"), ("top_p", "TopP"), ("min_p", "MinP")):
         if options.get(name):
             warped = getattr(transformers, f"{warper}LogitsWarper")(options[name])(None, warped)
-    settings = sampling.Settings().updated({"do_sample": True, "temperature": 1.5, **options})
-    sampler = sampling.Sampler(settings, np.random.default_rng(0), 1, 9)
-    draws = [sampler.choose(scores[0].numpy(), [0]) for _ in range(4000)]
+    settings = resolve({}, {"do_sample": True, "temperature": 1.5, **options})
+    random = np.random.default_rng(0)
+    draws = [sampling.choose(scores[0].numpy(), settings, random) for _ in range(4000)]
     expected = warped.softmax(-1)[0].numpy()
     assert set(draws) == set(np.flatnonzero(expected))
     assert abs(np.bincount(draws, minlength=1000) / 4000 - expected).max() < 0.03
@@ -235,7 +236,8 @@ def test_sampling_follows_transformers_distribution(options):
         ([[1.5]], {}, "expected integers"),
         ([[1], [2, 3]], {}, "rows differ"),
         ([[WORDS]], {}, "out of range"),
-        ([[3]], {"num_beams": 2}, "unknown setting 'num_beams'"),
+        ([[3]], {"num_beams": 2}, "cannot apply num_beams=2"),
+        ([[3]], {"beams": 2}, "unknown setting 'beams'"),
         ([[3]], {"top_p": 2}, "top_p: expected a number from 0 to 1"),
         ([[3]], {"attention_mask": [[0]]}, "a token in every row"),
     ],

@@ -10,7 +10,7 @@ from tvmcast._load import _opened
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.frontends.torch.tracing import Traced
 from tvmcast.compiler.progress import Progress
-from tvmcast.huggingface import generators, inputs, scales
+from tvmcast.huggingface import describing, generators, inputs, scales, texts
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.artifact.container import Pieces
 from tvmcast.runtime.generation.generator import Generator
@@ -34,18 +34,24 @@ class CompiledGenerator(Generator, CompiledModel):
 
 
 def compile_pretrained(
-    model: PreTrainedModel, policy: Policy | None, build: Callable[..., Any], progress: Progress
+    model: PreTrainedModel,
+    processor: object,
+    policy: Policy | None,
+    build: Callable[..., Any],
+    progress: Progress,
 ) -> CompiledModel:
+    inputs.require_one_modality(model)
     if not model.can_generate():
         tensors, dims, defaults = inputs.inputs_of(model)
         traced = Traced(model, (), tensors, dims, progress, smallest=1)
         traced.arguments = dataclasses.replace(traced.arguments, defaults=defaults)
         return build(traced, policy)
+    text = texts.saved_with(model) if processor is None else texts.of_processor(processor)
     traced, layout = generators.trace(model, progress)
     if policy and policy._has_integers and not (policy.scales or model.config.is_encoder_decoder):
         progress.start("measuring channels")
         policy = scales.with_scales(policy, model, traced.functions["main"].lowered.graph)
     generator = build(traced, policy, kind=CompiledGenerator)
-    generator._generation = generators.describe(model, layout)
-    generator._tokenizer = generators.tokenizer_of(model)
+    generator._tokenizer, reason = (None, text) if isinstance(text, str) else (text, None)
+    generator._generation = describing.describe(model, layout.slabs) | {"why_no_text": reason}
     return generator

@@ -1,30 +1,22 @@
-"""Traces a model that generates text as two functions, and gathers what goes with them."""
+"""Traces a model that generates text as two functions."""
 
 import functools
 import inspect
-import json
-import warnings
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
-from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
+from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from tvmcast.compiler.frontends.torch.examples import PerTensor, Varying
 from tvmcast.compiler.frontends.torch.tracing import Traced
 from tvmcast.compiler.progress import Progress
-from tvmcast.huggingface import caches, inputs, steps
+from tvmcast.huggingface import caches, inputs, rope, steps
 from tvmcast.huggingface.caches import Layout
 from tvmcast.huggingface.steps import LOGITS_TO_KEEP
 from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation.cache import KeyValueCache
-from tvmcast.runtime.generation.sampling import Settings
-
-# Each is off at the value beside it.
-_NOT_APPLIED = {"num_beams": 1, "bad_words_ids": None, "sequence_bias": None, "typical_p": 1.0}
 
 
 def _layout(model: PreTrainedModel, example: dict[str, torch.Tensor]) -> Layout:
@@ -61,7 +53,36 @@ def _decoding(model: PreTrainedModel, layout: Layout, /, **named: Any) -> object
     return result.logits, [] if cross else [result.encoder_last_hidden_state, *new]
 
 
+def _require_usual_loop(model: PreTrainedModel) -> None:
+    """Refuses a `generate` of the class's own, or of its repository's, which no trace would see."""
+    is_own = type(model).generate is not GenerationMixin.generate and not is_for_speech(model)
+    if is_own or "model" in getattr(model.generate, "keywords", {}):
+        raise CaptureError(
+            f"{type(model).__name__} cannot be compiled as a generator: it has a generate of its "
+            "own. tvmcast.optimize keeps that"
+        )
+
+
+def is_for_speech(model: PreTrainedModel) -> bool:
+    """Whether its `generate` does what `runtime/generation/speech.py` does."""
+    return hasattr(model, "detect_language")
+
+
 def trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
+    """The model's `main` and `token`, and what it keeps in its cache."""
+    _require_usual_loop(model)
+    try:
+        return _trace(model, progress)
+    except CaptureError as error:
+        if not rope.is_dynamic(model.config):
+            raise
+        raise CaptureError(
+            f"{type(model).__name__} cannot be compiled as a generator: its dynamic rope makes a "
+            "new table for each length. Use tvmcast.optimize"
+        ) from error
+
+
+def _trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
     name, example, dims = inputs.main_input(model)
     token, is_causal = torch.ones(1, 1, dtype=torch.int64), not model.config.is_encoder_decoder
     first = {name: example} | ({} if is_causal else {"decoder_input_ids": token})
@@ -103,55 +124,3 @@ def trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
 
 def _hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint
-
-
-def _opening(config: Any) -> list[list[int]]:
-    """The choices for each token that a decoder starts with, such as a speech model's language."""
-    start = config.decoder_start_token_id
-    opening = [[config.bos_token_id if start is None else start]]
-    if languages := getattr(config, "lang_to_id", None):
-        wanted = languages.get(f"<|{getattr(config, 'language', None)}|>")
-        task = config.task_to_id[getattr(config, "task", None) or "transcribe"]
-        opening += [[wanted] if wanted else sorted(languages.values()), [task]]
-    forced = (getattr(config, x, None) for x in ("forced_bos_token_id", "no_timestamps_token_id"))
-    return opening + [[token] for token in forced if token is not None]
-
-
-def describe(model: PreTrainedModel, layout: Layout) -> dict[str, Any]:
-    config, is_causal = model.generation_config, not model.config.is_encoder_decoder
-    for name, off in _NOT_APPLIED.items():
-        if (value := getattr(config, name, None)) not in (None, off):
-            warnings.warn(
-                f"the model asks for {name}={value}, which a compiled generator does not apply. "
-                "tvmcast.optimize keeps all of transformers' options",
-                stacklevel=4,
-            )
-    given = {name: getattr(config, name, None) for name in Settings.names()}
-    longest = inputs.limit_of(model.config.get_text_config(decoder=True), "max_target_positions")
-    return {
-        "input": model.main_input_name,
-        "cache": layout.slabs,
-        "settings": {name: value for name, value in given.items() if value is not None},
-        "opening": [] if is_causal else _opening(config),
-        "longest": longest,
-        "longest_input": longest if is_causal else inputs.limit_of(model.config),
-    }
-
-
-def tokenizer_of(model: PreTrainedModel) -> bytes | None:
-    """The one that was saved or published with the model, if `tokenizers` can run it."""
-    try:
-        found = model.name_or_path and transformers.AutoTokenizer.from_pretrained(
-            model.name_or_path
-        )
-    except (OSError, ValueError, TypeError, ImportError):
-        return None
-    # From a folder without its files, transformers makes a tokenizer of special tokens alone.
-    if not hasattr(found, "backend_tokenizer") or len(found) <= len(found.all_special_tokens):
-        return None
-    document = {
-        "tokenizer": found.backend_tokenizer.to_str(),
-        "chat_template": found.get_chat_template() if found.chat_template else None,
-        "special_tokens": found.special_tokens_map,
-    }
-    return zlib.compress(json.dumps(document).encode())

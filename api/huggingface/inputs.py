@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,13 @@ from tvmcast.compiler.frontends.torch.examples import Dims, PerTensor, Varying
 from tvmcast.runtime.errors import ArgumentError
 
 _TOKENS, _USUAL_SIDE, _ONE_SECOND = 8, 224, 16000
+# The arguments of `forward` that carry each modality.
+_MODALITIES = {
+    "text": "input_ids",
+    "images": r"\w*pixel_values\w*|images|image_(patches|embeds|features)|flattened_patches",
+    "audio": r"\w*input_(features|values)|audio_(codes|values)",
+    "tokens of another kind": r"(?!decoder_)\w+_input_ids",
+}
 
 
 class Inputs(NamedTuple):
@@ -26,6 +34,18 @@ def limit_of(config: Any, *names: str) -> int | None:
     """The most positions that the model was made for."""
     found = (getattr(config, name, None) for name in (*names, "max_position_embeddings"))
     return next((value for value in found if isinstance(value, int) and value > 0), None)
+
+
+def require_one_modality(model: PreTrainedModel) -> None:
+    """Refuses a model that takes several, as an example would hold only its main input."""
+    names = inspect.signature(model.forward).parameters
+    found = [kind for kind, x in _MODALITIES.items() if any(re.fullmatch(x, n) for n in names)]
+    if len(found) > 1:
+        raise ArgumentError(
+            f"{type(model).__name__} takes {' and '.join(found)}, and with no example only one of "
+            "them would be compiled in. Use tvmcast.optimize, give example arguments, or compile "
+            "its text model alone"
+        )
 
 
 def _sides(size: object) -> tuple[int, int] | None:

@@ -54,8 +54,34 @@ def _from_version_1(manifest: Document, sections: Mapping[str, memoryview]) -> D
     }
 
 
+def _generation_from_opening(old: Document) -> Document:
+    """The first generators kept a decoder's opening tokens, and not the settings behind them."""
+    settings, speech, opening = dict(old["settings"]), None, old["opening"]
+    if opening:
+        settings["decoder_start_token_id"] = opening[0][0]
+    if opening[1:] and old["input"] == "input_features":
+        forced = [None if choices[1:] else choices[0] for choices in opening[1:]]
+        speech = {"forced": forced, "languages": {f"<{token}>": token for token in opening[1]}}
+    elif opening[1:]:
+        settings["forced_bos_token_id"] = opening[1][0]
+    return {
+        **{key: old[key] for key in ("input", "cache", "longest", "longest_input")},
+        "is_causal": not opening,
+        "only_scores": False,
+        "settings": settings,
+        "speech": speech,
+        "longest_by_default": old["longest"],
+        "padding": ["left", "right"] if opening else ["left", "inside"],
+        "rope_switches": [],
+        "rereads": False,
+        "why_no_text": "the model came with no tokenizer",
+    }
+
+
 def migrated(manifest: Document, sections: Mapping[str, memoryview]) -> Document:
     """The manifest in today's format. Its `format_version` stays that of the file."""
+    if "opening" in manifest.get("generation", {}):
+        return {**manifest, "generation": _generation_from_opening(manifest["generation"])}
     return _from_version_1(manifest, sections) if manifest["format_version"] == 1 else manifest
 
 

@@ -2,9 +2,11 @@
 
 import functools
 import json
+import math
+import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,72 +14,23 @@ from tvmcast.runtime.artifact.nesting import Record
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arrays import Array
-from tvmcast.runtime.execution.gpu.tensor import GpuTensor
-from tvmcast.runtime.execution.model import Model, Run
+from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.profile import Profile
-from tvmcast.runtime.execution.structure import put_together
-from tvmcast.runtime.generation.cache import KeyValueCache, Slab
-from tvmcast.runtime.generation.sampling import Sampler, Settings
-from tvmcast.runtime.generation.step import Step, first_fitting
-from tvmcast.runtime.generation.text import Messages, Text
+from tvmcast.runtime.generation import chat, processing, prompts, sampling, speech
+from tvmcast.runtime.generation.cache import Slab
+from tvmcast.runtime.generation.prompts import Prompt
+from tvmcast.runtime.generation.runner import Runner
+from tvmcast.runtime.generation.settings import Settings, resolve
+from tvmcast.runtime.generation.step import Step
+from tvmcast.runtime.generation.text import Text
 
-# A prompt is read in runs of this many tokens, which bounds the memory between kernels.
-_RUN = 512
 _USUAL_NEW_TOKENS = 20
-_NUMPY = np.empty(0)
 
 
-def _as_numpy(value: Any, name: str) -> np.ndarray:
-    if isinstance(value, list | tuple):
-        try:
-            return np.array(value)
-        except ValueError:
-            raise ArgumentError(f"argument '{name}': its rows differ in length") from None
-    if arrays.is_torch(value):
-        value = value.detach().float() if value.is_floating_point() else value
-    values = arrays.as_array(value, name).values
-    return values.numpy() if arrays.is_torch(values) else values
-
-
-class _Sequence:
-    """One sequence under way."""
-
-    def __init__(self, generator: "Generator") -> None:
-        self._instance, (*self._first, self._token) = generator._instance, generator._steps
-        gpu = self._instance.default_gpu()
-        like = GpuTensor.empty([0], "uint8", gpu) if gpu else _NUMPY
-        self._cache = KeyValueCache(generator._layout, 1, like)
-        self._dtype = generator._instance.program.functions["main"].plan.outputs[0].dtype
-        self._encoded: list[np.ndarray] = []
-
-    def _step(
-        self, steps: Sequence[Step], count: int, *given: np.ndarray, run: Run | None = None
-    ) -> np.ndarray:
-        cache = self._cache
-        cache.reserve(count)
-        inputs = [*given, *cache.rulers(count)]
-        step, sizes = first_fitting(steps, inputs, cache)
-        outputs = step(self._instance, sizes, inputs, cache, run)
-        cache.advance(count)
-        logits, encoded = put_together(step.interface.result, outputs)
-        self._encoded += encoded
-        return arrays.to_numpy(Array(arrays.on_host(logits)[0], self._dtype))
-
-    def read(self, prompt: np.ndarray, scores_all: bool = False) -> np.ndarray:
-        """The scores after the last token of a causal model's prompt, or after each."""
-        scores = []
-        for start in range(0, len(prompt), _RUN):
-            run = prompt[start : start + _RUN]
-            kept = np.arange(0 if scores_all else len(run) - 1, len(run))
-            step = (self._first, len(run), run[None], kept)
-            scores.append(self._step(*step) if len(run) > 1 else self.extend(run[0]))
-        return np.concatenate(scores) if scores_all else scores[-1]
-
-    def encode(self, source: np.ndarray, first: int) -> np.ndarray:
-        return self._step(self._first, 1, source[None], np.array([[first]]))
-
-    def extend(self, token: int, run: Run | None = None) -> np.ndarray:
-        return self._step([self._token], 1, np.array([[token]]), *self._encoded, run=run)
+class _Row(NamedTuple):
+    prompt: Prompt
+    opening: list[list[int]]
+    """The choices for each token that a decoder starts with. A causal model has none."""
 
 
 class Generator(Model):
@@ -98,91 +51,149 @@ class Generator(Model):
     @functools.cached_property
     def _text(self) -> Text:
         if self._tokenizer is None:
-            raise ArgumentError("the model came with no tokenizer, so it takes tokens and not text")
+            raise ArgumentError(
+                f"{self._generation['why_no_text']}, so it takes tokens and not text. For text, "
+                "compile it with processor=tokenizer"
+            )
         return Text(json.loads(zlib.decompress(self._tokenizer)))
 
-    def _rows(self, inputs: Any, mask: Any) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The batch, and each of its rows without padding."""
-        spec = self._interfaces["main"].constraints.inputs[0]
-        name, limit = self._generation["input"], self._generation["longest_input"]
-        batch, is_text = _as_numpy(inputs, name), spec.dtype == "int64"
-        batch = batch[None] if batch.ndim == len(spec.shape) - 1 else batch
-        if not batch.size:
-            raise ArgumentError(f"argument '{name}' is empty; a prompt needs at least one token")
-        if batch.ndim != len(spec.shape) or batch.dtype.kind not in ("iu" if is_text else "f"):
-            wanted = f"{'integers' if is_text else 'floats'} of shape {('batch', *spec.shape[1:])}"
-            raise ArgumentError(
-                f"argument '{name}': expected {wanted}, got {batch.dtype} of shape {batch.shape}"
-            )
-        batch = batch.astype(spec.dtype)
-        rows = list(batch)
-        if mask is not None and is_text:
-            kept = np.atleast_2d(_as_numpy(mask, "attention_mask")) != 0
-            if kept.shape != batch.shape or not kept.any(1).all():
-                raise ArgumentError(
-                    f"argument 'attention_mask': expected shape {batch.shape}, and a token in "
-                    f"every row; got shape {kept.shape}"
-                )
-            rows = [row[where] for row, where in zip(batch, kept)]
-        if is_text and limit and (length := max(map(len, rows))) > limit:
-            raise ArgumentError(
-                f"the prompt has {length:,} tokens, and the model's limit is {limit:,}"
-            )
-        return batch, rows
+    def _runner(self) -> Runner:
+        return Runner(self._instance, self._steps, self._layout, self._generation["rope_switches"])
 
-    def _room(self, settings: Settings, start: int, padded: int) -> int:
-        """How many tokens may follow `start` others. The model's limit ends them too."""
-        limit = self._generation["longest"]
-        if limit and start >= limit:
+    def _batch(self, inputs: Any) -> np.ndarray:
+        spec = self._interfaces["main"].constraints.inputs[0]
+        return prompts.as_batch(inputs, self._generation["input"], spec)
+
+    def _rows(
+        self, inputs: Any, options: dict[str, Any], saved: Mapping[str, Any]
+    ) -> tuple[list[_Row], Settings]:
+        """Checks a call's prompts, and its settings over the `saved` ones."""
+        generation, mask = self._generation, options.pop("attention_mask", None)
+        batch = self._batch(self._text.encode(inputs) if _is_text(inputs) else inputs)
+        openings: list[list[list[int]]] = [[]] * len(batch)
+        if generation["speech"] is not None:
+            openings = speech.Speech(generation["speech"], options).openings(len(batch))
+        settings = resolve(saved, options)
+        pad, start = settings.pad_token_id, settings.decoder_start_token_id
+        if not generation["is_causal"]:
+            # With these, transformers loses the encoder's mask or its input.
+            settings.require_off("prefill_chunk_size", "guidance_scale")
+            start = settings.bos_token_id if start is None else start
+            if start is None:
+                raise ArgumentError("the decoder needs a first token; pass decoder_start_token_id")
+            openings = [[[start], *opening] for opening in openings]
+        elif mask is None and not _is_text(inputs) and pad not in (None, *settings.eos_token_id):
+            mask = batch != pad
+        return list(map(_Row, prompts.split(batch, mask, generation), openings)), settings
+
+    def _stop(self, settings: Settings, start: int) -> int:
+        """The length at which transformers ends a sequence of `start` tokens."""
+        generation = self._generation
+        if settings.max_new_tokens:
+            return start + settings.max_new_tokens
+        if generation["speech"] is not None:
+            limit = generation["longest"]
+            stop = (settings.max_length or _USUAL_NEW_TOKENS) + min(start, limit // 2 - 1)
+            return min(stop, limit)
+        usual = start + _USUAL_NEW_TOKENS
+        return settings.max_length or min(usual, generation["longest_by_default"] or usual)
+
+    def _room(self, row: _Row, settings: Settings) -> int:
+        """How many tokens may follow. The model's limit ends them too."""
+        length, padded = (len(row.opening or x) for x in (row.prompt.unpadded, row.prompt.given))
+        limit, stop = self._generation["longest"], self._stop(settings, padded)
+        if limit and length >= limit:
             raise ArgumentError(
-                f"the prompt has {start:,} tokens, which leaves no room within the model's limit "
+                f"the prompt has {length:,} tokens, which leaves no room within the model's limit "
                 f"of {limit:,}"
             )
-        count = (
-            settings.max_new_tokens or (settings.max_length or padded + _USUAL_NEW_TOKENS) - padded
-        )
-        if count < 1:
+        if stop <= padded:
             raise ArgumentError(
-                f"the prompt has {padded:,} tokens, and max_length is {settings.max_length:,}; "
+                f"the prompt has {padded:,} tokens, and max_length is {stop:,}; "
                 "give max_new_tokens instead"
             )
-        return min(count, limit - start) if limit else count
+        return min(stop - padded, limit - length) if limit else stop - padded
 
-    def _begin(self, row: np.ndarray) -> tuple[_Sequence, list[int], np.ndarray]:
-        """The sequence, its tokens so far, and the scores for the next."""
-        sequence, opening = _Sequence(self), self._generation["opening"]
+    def _begin(self, row: _Row) -> tuple[Runner, list[int], np.ndarray]:
+        """The row's runner, its tokens so far with any padding, and the scores for the next."""
+        runner, (prompt, opening) = self._runner(), row
         if not opening:
-            return sequence, row.tolist(), sequence.read(row)[-1]
+            return runner, prompt.given.tolist(), runner.read(prompt.unpadded)[-1]
         tokens = [opening[0][0]]
-        scores = sequence.encode(row, tokens[0])[-1]
+        scores = runner.encode(prompt.unpadded, tokens[0])[-1]
         for choices in opening[1:]:
             tokens.append(choices[scores[choices].argmax()])
-            scores = sequence.extend(tokens[-1])[-1]
-        return sequence, tokens, scores
+            scores = runner.extend(tokens[-1])[-1]
+        return runner, tokens, scores
+
+    def _processor(self, row: _Row, settings: Settings, start: int) -> processing.Processor:
+        given, is_speech = row.prompt.given, self._generation["speech"] is not None
+        is_forced = start == 1 and bool(settings.forced_bos_token_id) and not is_speech
+        return processing.Processor(
+            settings,
+            source=given.tolist() if given.dtype.kind == "i" else [],
+            padding=0 if row.opening else row.prompt.padding,
+            start=start,
+            stop=self._stop(settings, start),
+            first_free=start + is_forced,
+        )
+
+    def _require_one_table(self, settings: Settings, length: int, padded: int) -> None:
+        """Refuses a step at which transformers' rotary table depends on more than the row."""
+        for switch in (x for x in self._generation["rope_switches"] if x < padded):
+            if length <= switch:
+                raise ArgumentError(
+                    f"a padded prompt has grown past {switch:,} tokens, where the model's rotary "
+                    "table switches for the whole batch; give each prompt alone, without padding"
+                )
+            settings.require_off("prefill_chunk_size", "prompt_lookup_num_tokens", "guidance_scale")
 
     def _tokens(
-        self, row: np.ndarray, count: int, settings: Settings, random: np.random.Generator
+        self, row: _Row, count: int, settings: Settings, random: np.random.Generator, seconds: float
     ) -> Iterator[list[int]]:
         """The tokens that come before the new ones, and then each of those."""
-        sequence, tokens, scores = self._begin(row)
+        deadline = time.monotonic() + seconds
+        runner, tokens, scores = self._begin(row)
+        processing.require_in_vocabulary(settings, len(scores))
         yield list(tokens)
-        sampler = Sampler(settings, random, len(tokens), len(tokens) + count)
+        process = self._processor(row, settings, len(tokens))
+        read = list(tokens) if row.opening else row.prompt.unpadded.tolist()
+        rereads = not row.opening and (self._generation["rereads"] or not settings.use_cache)
+        unprompted = self._runner() if settings.guidance_scale != 1 else None
         for left in reversed(range(count)):
-            tokens.append(sampler.choose(scores, tokens))
-            yield tokens[-1:]
-            if not left or tokens[-1] in settings.eos_token_id:
+            self._require_one_table(settings, len(read), len(tokens))
+            if unprompted:
+                plain = unprompted.extend(tokens[-1])[-1]
+                scores = processing.guided(scores, plain, settings.guidance_scale)
+            token = sampling.choose(process(scores, tokens), settings, random)
+            is_late = time.monotonic() > deadline
+            tokens.append(token)
+            read.append(token)
+            yield [token]
+            if not left or is_late or token in settings.eos_token_id:
                 return
-            scores = sequence.extend(tokens[-1])[-1]
+            if rereads and len(read) - 1 in self._generation["rope_switches"]:
+                runner = self._runner()
+                scores = runner.read(np.array(read))[-1]
+            else:
+                scores = runner.extend(token)[-1]
 
     def _start(
-        self, prompt: Any, options: dict[str, Any]
-    ) -> tuple[np.ndarray, Settings, list[Iterator[list[int]]]]:
+        self, inputs: Any, options: dict[str, Any], saved: Mapping[str, Any]
+    ) -> tuple[Settings, list[Iterator[list[int]]]]:
         """Checks everything, and runs nothing yet."""
-        batch, rows = self._rows(prompt, options.pop("attention_mask", None))
-        settings = Settings().updated(self._generation["settings"]).updated(options)
-        random, opening = np.random.default_rng(settings.seed), len(self._generation["opening"])
-        counts = [self._room(settings, opening or len(x), opening or batch.shape[1]) for x in rows]
-        return batch, settings, [self._tokens(*x, settings, random) for x in zip(rows, counts)]
+        if self._generation["only_scores"]:
+            raise ArgumentError(
+                "transformers' generate gives this model other inputs or positions than a call "
+                "does, and only the call was compiled; to generate, use tvmcast.optimize"
+            )
+        rows, settings = self._rows(inputs, options, saved)
+        rows = [row for row in rows for _ in range(settings.num_return_sequences)]
+        random = np.random.default_rng(settings.seed)
+        # Rows run in turn, so each has its share of the time.
+        seconds = math.inf if settings.max_time is None else settings.max_time / len(rows)
+        runs = [self._tokens(x, self._room(x, settings), settings, random, seconds) for x in rows]
+        return settings, runs
 
     def _prompt(self, inputs: Any, options: dict[str, Any]) -> Any:
         name = self._generation["input"]
@@ -203,19 +214,16 @@ class Generator(Model):
             if streamer is not None:
                 raise ArgumentError("a streamer takes tokens; for text, use stream()")
             return "".join(self.stream(inputs, **settings))
-        batch, chosen, runs = self._start(inputs, settings)
+        chosen, runs = self._start(inputs, settings, self._generation["settings"])
         if streamer is not None and len(runs) > 1:
             raise ArgumentError(f"a streamer takes one sequence, and this batch has {len(runs)}")
         in_library = _to_torch if arrays.is_torch(inputs) else np.asarray
-        sequences = []
-        for row, run in zip(batch, runs):
-            parts: list[list[int]] = []
+        sequences: list[list[int]] = [[] for _ in runs]
+        for tokens, run in zip(sequences, runs):
             for part in run:
                 if streamer is not None:
-                    streamer.put(in_library(part if parts else [part]))
-                parts.append(part)
-            first = parts[0] if self._generation["opening"] else row.tolist()
-            sequences.append([*first, *(token for (token,) in parts[1:])])
+                    streamer.put(in_library(part if tokens else [part]))
+                tokens += part
         if streamer is not None:
             streamer.end()
         fill = [*chosen.eos_token_id, 0][0] if chosen.pad_token_id is None else chosen.pad_token_id
@@ -225,34 +233,41 @@ class Generator(Model):
     def stream(self, inputs: Any = None, **settings: Any) -> Iterator[Any]:
         """As `generate` for one sequence, giving each new token, or piece of text, as it comes."""
         inputs = self._prompt(inputs, settings)
-        prompt = self._text.encode(inputs) if _is_text(inputs) else inputs
-        _, _, (run, *others) = self._start(prompt, settings)
+        # A stream has one form, whichever the model asks `generate` for.
+        saved = {**self._generation["settings"], "return_dict_in_generate": None}
+        chosen, (run, *others) = self._start(inputs, settings, saved)
         if others:
-            raise ArgumentError(f"stream takes one sequence, and this batch has {len(others) + 1}")
+            advice = "; pass num_return_sequences=1" * (chosen.num_return_sequences > 1)
+            raise ArgumentError(
+                f"stream takes one sequence, and this batch has {len(others) + 1}{advice}"
+            )
         before, tokens = next(run), (token for (token,) in run)
         return self._text.pieces(before, tokens) if _is_text(inputs) else tokens
 
     def profile(self, inputs: Any) -> Profile:  # type: ignore[override]
         """The median time of each kernel, in the steps that follow this prompt."""
-        prompt = self._text.encode(inputs) if _is_text(inputs) else inputs
-        sequence, tokens, _ = self._begin(self._rows(prompt, None)[1][0])
-        return self._profiled(functools.partial(sequence.extend, tokens[-1]))
+        saved = self._generation["settings"]
+        first = {name: saved.get(name) for name in ("decoder_start_token_id", "bos_token_id")}
+        options = dict.fromkeys(speech.REFUSED)
+        rows, _ = self._rows(inputs, options if self._generation["speech"] else {}, first)
+        runner, tokens, _ = self._begin(rows[0])
+        return self._profiled(functools.partial(runner.extend, tokens[-1]))
 
     def __call__(self, /, input_ids: Any = None, **others: object) -> Any:  # type: ignore[override]
         """A causal model's `logits` after each token."""
         mask = others.pop("attention_mask", None)
-        is_padded = mask is not None and not _as_numpy(mask, "attention_mask").all()
-        if self._generation["opening"] or others or input_ids is None or is_padded:
+        is_padded = mask is not None and not prompts.as_numpy(mask, "attention_mask").all()
+        if not self._generation["is_causal"] or others or input_ids is None or is_padded:
             raise ArgumentError(
                 "use generate or stream. Only a causal model can be called, on unpadded input_ids"
             )
-        rows = self._rows(input_ids, None)[1]
-        logits = np.stack([_Sequence(self).read(row, scores_all=True) for row in rows])
+        rows = prompts.split(self._batch(input_ids), None, self._generation)
+        logits = np.stack([self._runner().read(row.given, scores_all=True) for row in rows])
         return Record(logits=_to_torch(logits) if arrays.is_torch(input_ids) else logits)
 
 
-def _is_text(inputs: str | Messages | Sequence[object]) -> bool:
-    is_chat = isinstance(inputs, list | tuple) and any(isinstance(x, Mapping) for x in inputs)
+def _is_text(inputs: object) -> bool:
+    is_chat = isinstance(inputs, list | tuple) and any(map(chat.is_message, inputs))
     return is_chat or isinstance(inputs, str)
 
 

@@ -1,47 +1,39 @@
 """Turns text into a generator's tokens and back, with the tokenizer that it was saved with."""
 
-import datetime
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from tvmcast.runtime.errors import ArgumentError, ArtifactError
+from tvmcast.runtime.generation import chat
+from tvmcast.runtime.generation.chat import Messages
 
-Messages = Sequence[Mapping[str, Any]]
+_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+# What `clean_up_tokenization_spaces` takes the spaces out of, in its order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ArgumentError(f"the chat template refuses these messages: {message}")
+def _cleaned(pieces: Iterable[str]) -> Iterator[str]:
+    """Takes out spaces before punctuation, holding text back while one of them may yet go."""
 
+    def clean(text: str) -> str:
+        for spaced in _SPACED:
+            text = text.replace(spaced, spaced.strip())
+        return text
 
-def _rendered(template: str, variables: Mapping[str, object]) -> str:
-    """A template comes with a model, so it runs in a sandbox, with transformers' few helpers."""
-    import jinja2.ext
-    import jinja2.sandbox
-
-    class Generation(jinja2.ext.Extension):
-        """A block that only marks the assistant's text for training."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, Generation]
-    )
-    sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False, **how})
-    helpers = {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
-    try:
-        return sandbox.from_string(template, helpers).render(variables)
-    except ArgumentError:
-        raise
-    except Exception as error:
-        raise ArtifactError(f"the chat template failed: {type(error).__name__}: {error}") from None
+    held = ""
+    for piece in pieces:
+        held += piece
+        if " " not in held[-3:]:
+            yield clean(held)
+            held = ""
+    yield clean(held)
 
 
 class Text:
+    """docs/artifacts.md describes `document`."""
+
     def __init__(self, document: Mapping[str, Any]) -> None:
         try:
             import tokenizers
@@ -50,27 +42,61 @@ class Text:
         self._tokenizer = tokenizers.Tokenizer.from_str(document["tokenizer"])
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = document.get("split_special_tokens", False)
         self._template, self._specials = document["chat_template"], document["special_tokens"]
+        self._cleans_spaces = document.get("clean_up_tokenization_spaces", False)
+        self._control_tokens = document.get("control_tokens", ())
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._skipped = {number for number, token in added.items() if token.special}
 
     @property
     def is_for_chat(self) -> bool:
         return self._template is not None
 
+    def _chat(self, messages: Messages) -> str:
+        if not self.is_for_chat:
+            raise ArgumentError("the model has no chat template; give it text, not messages")
+        messages = list(map(chat.normalised, messages))
+        for token in self._control_tokens:
+            if json.dumps(token)[1:-1] in json.dumps(messages):
+                raise ArgumentError(
+                    f"a message holds the control token {token!r}, which this tokenizer would "
+                    "sanitize; take it out, or give the tokens from its apply_chat_template"
+                )
+        return chat.rendered(self._template, messages, self._specials)
+
     def encode(self, prompt: str | Messages) -> list[int]:
         """Text is continued as it is, and messages are answered."""
-        if is_chat := not isinstance(prompt, str):
-            if not self.is_for_chat:
-                raise ArgumentError("the model has no chat template; give it text, not messages")
-            variables = {**self._specials, "messages": prompt, "add_generation_prompt": True}
-            prompt = _rendered(self._template, variables)
+        text = prompt if isinstance(prompt, str) else self._chat(prompt)
         try:
-            return self._tokenizer.encode(prompt, add_special_tokens=not is_chat).ids
+            return self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids
         except TypeError:
             raise ArgumentError("the prompt is not valid Unicode; save it as UTF-8") from None
 
-    def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that `tokens` add to `prompt`, as soon as each character is whole."""
-        from tokenizers.decoders import DecodeStream
+    def _is_shown(self, token: int) -> bool:
+        return token not in self._skipped and self._tokenizer.id_to_token(token) is not None
 
-        stream = DecodeStream(list(prompt), skip_special_tokens=True)
-        return filter(None, (stream.step(self._tokenizer, token) for token in tokens))
+    def _is_byte(self, token: int) -> bool:
+        return bool(_BYTE.fullmatch(self._tokenizer.id_to_token(token)))
+
+    def _added(self, context: list[int], tokens: list[int]) -> str:
+        before, after = (self._tokenizer.decode(x) for x in (context, context + tokens))
+        return after[len(before) :] if after.startswith(before) else self._tokenizer.decode(tokens)
+
+    def _decoded(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """A token's text depends on those before it, so each is decoded after the last piece."""
+        context, held = list(filter(self._is_shown, prompt)), []
+        # One stray byte spoils its whole run of byte tokens, which must not reach into the prompt.
+        while context[1:] and self._is_byte(context[-1]):
+            context.pop()
+        for token in filter(self._is_shown, tokens):
+            held.append(token)
+            if not self._is_byte(token) and (text := self._added(context, held))[-1:] != "\ufffd":
+                yield text
+                context, held = held, []
+        yield self._added(context, held)
+
+    def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text that `tokens` add to `prompt`, as soon as no later token can change it."""
+        pieces = self._decoded(prompt, tokens)
+        return filter(None, _cleaned(pieces) if self._cleans_spaces else pieces)

@@ -1,0 +1,63 @@
+"""Finds out how a model counts positions by running a few tokens, as no configuration says so."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from tvmcast.optimizing.forward import in_pytorch
+from tvmcast.runtime.generation.cache import Slab
+
+_COUNT = 3
+
+
+def _tokens(model: PreTrainedModel) -> tuple[torch.Tensor, torch.Tensor]:
+    """Some padding, and as many other tokens."""
+    pad = max(getattr(model.config, "pad_token_id", None) or 0, 0)
+    others = (torch.arange(_COUNT)[None] + pad + 3) % len(model.get_input_embeddings().weight)
+    return torch.full_like(others, pad), others
+
+
+def _takes_positions(model: PreTrainedModel) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def _agree(model: PreTrainedModel, key: str, *calls: Mapping[str, Any]) -> bool:
+    """Whether two calls give the same `key` for their last token, up to rounding."""
+    with torch.no_grad():
+        results = [in_pytorch(model, **{**call, "return_dict": True}) for call in calls]
+    first, second = (result[key][:, -1].float() for result in results)
+    return not (first - second).norm() > torch.finfo(model.dtype).eps ** 0.5 * second.norm()
+
+
+def generates_as_it_is_called(model: PreTrainedModel) -> bool:
+    """Whether a causal model's `generate` starts from the scores that a plain call gives."""
+    _, tokens = _tokens(model)
+    named = {"position_ids": torch.arange(_COUNT)[None]} if _takes_positions(model) else {}
+    step = model.prepare_inputs_for_generation(tokens, is_first_iteration=True, **named)
+    # With dropout no two calls agree.
+    return model.training or _agree(model, "logits", step, {"input_ids": tokens})
+
+
+def _ignores_left_padding(model: PreTrainedModel) -> bool:
+    padding, tokens = _tokens(model)
+    mask = (torch.arange(2 * _COUNT)[None] >= _COUNT).long()
+    padded = {"input_ids": torch.cat([padding, tokens], 1), "attention_mask": mask}
+    if not model.config.is_encoder_decoder:
+        return _agree(model, "logits", padded, {"input_ids": tokens})
+    calls = ({**x, "decoder_input_ids": tokens} for x in (padded, {"input_ids": tokens}))
+    return _agree(model, "encoder_last_hidden_state", *calls)
+
+
+def harmless_padding(model: PreTrainedModel, slabs: Sequence[Slab]) -> list[str]:
+    """Where a prompt's padding can be left out without changing the model's tokens."""
+    if model.main_input_name != "input_ids":
+        return []
+    if model.config.is_encoder_decoder:
+        return ["right", "left"] if _ignores_left_padding(model) else ["right"]
+    if not _takes_positions(model):
+        return ["left"] if _ignores_left_padding(model) else []
+    # A window counts padding too.
+    return ["left"] if any(slab.window for slab in slabs) else ["left", "inside"]

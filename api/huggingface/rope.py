@@ -1,0 +1,45 @@
+"""Reads from a model what its rotary embedding means for the length of a sequence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def _tables(config: Any) -> list[Mapping[str, Any]]:
+    """The rope parameters of each kind of layer."""
+    parameters = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    return [x for x in parameters.values() if isinstance(x, Mapping)] or [parameters]
+
+
+def _is_dynamic(table: Mapping[str, Any]) -> bool:
+    return "dynamic" in (table.get("rope_type") or "")
+
+
+def is_dynamic(config: Any) -> bool:
+    return any(map(_is_dynamic, _tables(config)))
+
+
+def scaled_limit(config: Any, limit: int) -> int:
+    """The positions that scaling adds to `limit`, with it. A dynamic table is not in the graph."""
+    tables = (table for table in _tables(config) if not _is_dynamic(table))
+    return max(
+        [limit, *(int((x.get(_ORIGINAL) or limit) * (x.get("factor") or 1)) for x in tables)]
+    )
+
+
+def switches(config: Any) -> list[int]:
+    """The lengths past which longrope takes its other table."""
+    return sorted({x[_ORIGINAL] for x in _tables(config) if x.get("rope_type") == "longrope"})
+
+
+def rereads(model: PreTrainedModel, switch: int) -> bool:
+    """Whether `generate` drops the cache as a sequence grows past `switch`, and reads it again."""
+    cache, keys = DynamicCache(), torch.zeros(1, 1, switch, 1)
+    cache.update(keys, keys, 0)
+    tokens = torch.zeros(1, switch + 1, dtype=torch.int64)
+    step = model.prepare_inputs_for_generation(tokens, cache=cache, next_sequence_length=1)
+    return step.get("cache") is None

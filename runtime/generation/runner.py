@@ -1,0 +1,70 @@
+"""Runs the model on one sequence, step by step, over a cache of its own."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvmcast.runtime.execution import arrays
+from tvmcast.runtime.execution.arrays import Array
+from tvmcast.runtime.execution.gpu.tensor import GpuTensor
+from tvmcast.runtime.execution.model import Run
+from tvmcast.runtime.execution.program import Instance
+from tvmcast.runtime.execution.structure import put_together
+from tvmcast.runtime.generation.cache import KeyValueCache, Slab
+from tvmcast.runtime.generation.step import Step, first_fitting
+
+# A prompt is read in runs of this many tokens, which bounds the memory between kernels.
+_RUN = 512
+_NUMPY = np.empty(0)
+
+
+class Runner:
+    """`switches` are the lengths past which the model's rotary table is another."""
+
+    def __init__(
+        self,
+        instance: Instance,
+        steps: Sequence[Step],
+        layout: Sequence[Slab],
+        switches: Sequence[int],
+    ) -> None:
+        self._instance, (*self._first, self._token), self._switches = instance, steps, switches
+        gpu = instance.default_gpu()
+        like = GpuTensor.empty([0], "uint8", gpu) if gpu else _NUMPY
+        self._cache = KeyValueCache(layout, 1, like)
+        self._dtype = instance.program.functions["main"].plan.outputs[0].dtype
+        self._encoded: list[np.ndarray] = []
+
+    def _step(
+        self, steps: Sequence[Step], count: int, *given: np.ndarray, run: Run | None = None
+    ) -> np.ndarray:
+        cache = self._cache
+        cache.reserve(count)
+        inputs = [*given, *cache.rulers(count)]
+        step, sizes = first_fitting(steps, inputs, cache)
+        outputs = step(self._instance, sizes, inputs, cache, run)
+        cache.advance(count)
+        logits, encoded = put_together(step.interface.result, outputs)
+        self._encoded += encoded
+        return arrays.to_numpy(Array(arrays.on_host(logits)[0], self._dtype))
+
+    def read(self, prompt: np.ndarray, scores_all: bool = False) -> np.ndarray:
+        """The scores after the last token of a causal model's prompt, or after each."""
+        # A run's last position picks its rotary table, which must be that of the whole prompt.
+        first = max([_RUN, *(switch + 1 for switch in self._switches if switch < len(prompt))])
+        scores = []
+        for start, stop in itertools.pairwise([0, *range(first, len(prompt), _RUN), len(prompt)]):
+            run = prompt[start:stop]
+            kept = np.arange(0 if scores_all else len(run) - 1, len(run))
+            step = (self._first, len(run), run[None], kept)
+            scores.append(self._step(*step) if len(run) > 1 else self.extend(run[0]))
+        return np.concatenate(scores) if scores_all else scores[-1]
+
+    def encode(self, source: np.ndarray, first: int) -> np.ndarray:
+        """Runs the encoder, and gives the scores after the decoder's first token."""
+        return self._step(self._first, 1, source[None], np.array([[first]]))
+
+    def extend(self, token: int, run: Run | None = None) -> np.ndarray:
+        """The scores after one more token."""
+        return self._step([self._token], 1, np.array([[token]]), *self._encoded, run=run)
