@@ -48,10 +48,11 @@ def compile_pretrained(
         return build(traced, policy)
     text = texts.saved_with(model) if processor is None else texts.of_processor(processor)
     traced, layout = generators.trace(model, progress)
+    generation = describing.describe(model, layout.slabs)
     if policy and policy._has_integers and not (policy.scales or model.config.is_encoder_decoder):
         progress.start("measuring channels")
         policy = scales.with_scales(policy, model, traced.functions["main"].lowered.graph)
     generator = build(traced, policy, kind=CompiledGenerator)
     generator._tokenizer, reason = (None, text) if isinstance(text, str) else (text, None)
-    generator._generation = describing.describe(model, layout.slabs) | {"why_no_text": reason}
+    generator._generation = generation | {"why_no_text": reason}
     return generator

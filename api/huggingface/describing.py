@@ -41,7 +41,7 @@ def _forced(model: PreTrainedModel) -> list[int | None]:
     found = (
         getattr(x, "forced_decoder_ids", None) for x in (model.generation_config, model.config)
     )
-    pairs = next(filter(None, found), [])
+    pairs: list[Any] = next(filter(None, found), [])
     if not pairs or pairs[0][0] != 1:
         return []
     if [place for place, _ in pairs] != list(range(1, len(pairs) + 1)):

@@ -46,7 +46,7 @@ def of_processor(processor: Any) -> bytes:
 
 def _has_embedding_of(model: PreTrainedModel, folder: Path) -> bool:
     """Whether the folder's weights hold the first rows of the model's embedding."""
-    table = model.get_input_embeddings().weight
+    table = (model.get_output_embeddings() or model.get_input_embeddings()).weight
     for path in folder.glob("*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
             for stored in map(file.get_slice, file.keys()):
@@ -106,6 +106,8 @@ def saved_with(model: PreTrainedModel) -> bytes | str:
     if not model.name_or_path:
         return "the model came with no tokenizer"
     found = {_saved_in(folder, model) for folder in _folders(model)}
-    if len(found) != 1:
+    if not found:
+        return "neither a folder nor the hub's cache holds the model's files"
+    if len(found) > 1:
         return "the model does not say which revision it is, and so which tokenizer is its own"
     return found.pop()

@@ -28,7 +28,7 @@ def _plain(value: Any) -> Any:
     # An enum's member counts as its value.
     for kind, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
         if isinstance(value, kind):
-            return convert(value)  # type: ignore[operator]
+            return convert(value)  # type: ignore[arg-type]
     if isinstance(value, np.generic):
         return _plain(value.item())
     if isinstance(value, Mapping):

@@ -1,5 +1,6 @@
 """Turns text into a generator's tokens and back, with the tokenizer that it was saved with."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -77,7 +78,7 @@ class Text:
         return token not in self._skipped and self._tokenizer.id_to_token(token) is not None
 
     def _is_byte(self, token: int) -> bool:
-        return bool(_BYTE.fullmatch(self._tokenizer.id_to_token(token)))
+        return bool(_BYTE.fullmatch(self._tokenizer.id_to_token(token) or ""))
 
     def _added(self, context: list[int], tokens: list[int]) -> str:
         before, after = (self._tokenizer.decode(x) for x in (context, context + tokens))
@@ -86,9 +87,10 @@ class Text:
     def _decoded(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """A token's text depends on those before it, so each is decoded after the last piece."""
         context, held = list(filter(self._is_shown, prompt)), []
-        # One stray byte spoils its whole run of byte tokens, which must not reach into the prompt.
-        while context[1:] and self._is_byte(context[-1]):
-            context.pop()
+        if context and self._is_byte(context[-1]):
+            # A stray byte spoils its whole run of byte tokens, so another token ends the prompt's.
+            shown = filter(self._is_shown, range(self._tokenizer.get_vocab_size()))
+            context += itertools.islice(itertools.filterfalse(self._is_byte, shown), 1)
         for token in filter(self._is_shown, tokens):
             held.append(token)
             if not self._is_byte(token) and (text := self._added(context, held))[-1:] != "\ufffd":
