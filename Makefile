@@ -1,5 +1,6 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
+SORTS ?= programs changes generation device
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -54,7 +55,11 @@ sweep: .venv/dev
 	TVMCAST_SWEEP=float32,int64,bool,float16,bfloat16 $(BIN)/pytest --numprocesses 2 --timeout 3600
 
 differential: .venv/dev
-	printf '%s\n' 0 1 | TVMCAST_VERIFY=1 xargs -P 2 -I {} $(BIN)/python tests/differential.py {} 3000 2
+	set -e; for sort in $(SORTS); do \
+		count=$$([ $$sort = programs ] && echo 3000 || echo 1000); \
+		printf '%s\n' 0 1 | TVMCAST_VERIFY=1 xargs -P 2 -I {} \
+			$(BIN)/python tests/differential.py --sort $$sort {} $$count 2; \
+	done
 
 notebooks: .venv/dev
 	printf '%s\n' notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter execute

@@ -7,6 +7,7 @@ import argparse
 import collections
 import ctypes
 import faulthandler
+import importlib
 import pickle
 import random
 import re
@@ -190,19 +191,26 @@ def run(seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="+", type=int, help="START STOP [STEP], as for range")
+    sorts = ("programs", "changes", "generation", "device")
+    parser.add_argument(
+        "--sort", choices=sorts, default=sorts[0], help="others have their own file"
+    )
+    options = parser.parse_args()
+    name = __name__ if options.sort == sorts[0] else f"differential_{options.sort}"
+    cases = importlib.import_module(name)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     faulthandler.enable()
     counts, first = collections.Counter(), {}
-    for seed in range(*parser.parse_args().seeds):
+    for seed in range(*options.seeds):
         faulthandler.dump_traceback_later(SECONDS, exit=True)
         try:
-            results = run(seed)
+            results = cases.run(seed)
         except Exception as error:
             results = ["FAILED"]
             frame = traceback.extract_tb(error.__traceback__)[-1]
             print(f"{seed}: {type(error).__name__}: {error!s:.300} ({frame.name})", flush=True)
-            print("   ", *draw(seed)[:4], flush=True)
+            print(f"    {cases.draw(seed)!s:.2000}", flush=True)
         counts.update(results)
         first = dict.fromkeys(results, seed) | first
     for result, count in counts.most_common():

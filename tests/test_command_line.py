@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 from checks import assert_same, in_sweep
 from torch import nn
 from tvm.target import Target
@@ -311,3 +312,17 @@ def test_the_c_example_picks_the_function_for_its_sizes(command):
         assert (
             np.fromfile("out.raw", "f4").tolist() == model(torch.from_numpy(ids)).ravel().tolist()
         )
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json"])
+def test_a_repositorys_code_is_neither_run_nor_asked_about(command, monkeypatch, file):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=3, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained("model")
+    Path("model/own.py").write_text("open('ran', 'w')")
+    classes = {"AutoConfig": "own.Config", "AutoTokenizer": ["own.Tokenizer", None]}
+    own = {"model_type": "own", "tokenizer_class": "Tokenizer", "auto_map": classes}
+    Path("model", file).write_text(json.dumps(own))
+    monkeypatch.setattr("builtins.input", asked := mock.Mock(return_value="n"))
+    command("compile", "model", "-o", "m.tvmcast", fails=file == "config.json")
+    assert not asked.called and not Path("ran").exists()

@@ -248,6 +248,14 @@ def test_a_bad_prompt_is_refused_by_name(chat, prompt, options, message):
         tvmcast.load(chat[1]).generate(prompt, **options)
 
 
+def test_the_command_takes_any_setting(chat, capsys):
+    command = ["generate", str(chat[1]), "w5", "--raw", "--max-new-tokens", "1", "--set"]
+    assert main([*command, "forced_eos_token_id=37"]) == 0
+    assert capsys.readouterr().out.split() == ["w37"]
+    assert main([*command, "num_beams=2"]) == 1
+    assert "num_beams=1" in capsys.readouterr().err
+
+
 def test_generation_ends_at_the_models_limit(chat):
     assert tvmcast.load(chat[1]).generate([[3] * 595], max_new_tokens=8192).shape == (1, 600)
 

@@ -20,6 +20,7 @@ from tvmcast.runtime.execution.plan import TensorSpec
 Options = argparse.Namespace
 Report = dict[str, Any]
 _INPUTS_HELP = "a .npy, .npz or .safetensors file, or NAME=FILE.npy"
+_SET_HELP = "any other setting, such as num_beams=1, or bad_words_ids=null to turn one off"
 _BENCH_SECONDS, _FEWEST_RUNS = 2.0, 5
 _NEW_TOKENS = 256
 
@@ -114,6 +115,14 @@ def _loaded(path: Path, generates: bool = False) -> Any:
     return model
 
 
+def _setting(text: str) -> tuple[str, object]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected NAME=JSON, got {text!r}") from None
+
+
 def _generate(options: Options) -> Report:
     """continue a prompt, or answer it if the model has a chat template"""
     generator, prompt = _loaded(options.artifact, generates=True), options.prompt
@@ -126,7 +135,8 @@ def _generate(options: Options) -> Report:
     if options.system or (generator._text.is_for_chat and not options.raw):
         roles = [("system", options.system)] * bool(options.system) + [("user", prompt)]
         prompt = [{"role": role, "content": content} for role, content in roles]
-    pieces = generator.stream(prompt, max_new_tokens=options.max_new_tokens, **settings)
+    settings |= {"max_new_tokens": options.max_new_tokens, **dict(options.set)}
+    pieces = generator.stream(prompt, **settings)
     if options.json:
         return {"text": "".join(pieces)}
     for piece in pieces:
@@ -316,6 +326,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--raw", action="store_true", help="continue the prompt, with no chat template")
     for flag, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("seed", int)):
         add(f"--{flag}", type=kind, help="turns sampling on")
+    add("--set", type=_setting, action="append", default=[], metavar="NAME=JSON", help=_SET_HELP)
     command(_inspect)
     add = command(_bench)
     add("--runs", type=_positive)

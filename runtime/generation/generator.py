@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import time
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -157,6 +158,7 @@ class Generator(Model):
         processing.require_in_vocabulary(settings, len(scores))
         yield list(tokens)
         process = self._processor(row, settings, len(tokens))
+        stop = self._stop(settings, len(tokens))
         read = list(tokens) if row.opening else row.prompt.unpadded.tolist()
         rereads = not row.opening and (self._generation["rereads"] or not settings.use_cache)
         unprompted = self._runner() if settings.guidance_scale != 1 else None
@@ -170,7 +172,12 @@ class Generator(Model):
             tokens.append(token)
             read.append(token)
             yield [token]
-            if not left or is_late or token in settings.eos_token_id:
+            if is_late or token in settings.eos_token_id:
+                return
+            if not left:
+                if len(tokens) < stop:
+                    message = f"generation ended at the model's limit of {len(read):,} tokens"
+                    warnings.warn(message, stacklevel=3)
                 return
             if rereads and len(read) - 1 in self._generation["rope_switches"]:
                 runner = self._runner()
