@@ -2,8 +2,8 @@
 
 import copy
 import gc
-import inspect
 import io
+import logging
 import pickle
 import threading
 
@@ -181,6 +181,14 @@ def test_random_ops_are_seeded_fresh_and_rightly_distributed(device, name):
     assert torch.equal(draw(), first)
 
 
+@pytest.fixture
+def fake_tensor_log(monkeypatch):
+    records = []
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    monkeypatch.setattr(logger, "callHandlers", records.append)
+    return records
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -200,43 +208,10 @@ def test_random_ops_are_seeded_fresh_and_rightly_distributed(device, name):
         (lambda x: x.new_empty(2**60), "cannot allocate"),
     ],
 )
-def test_a_mistake_raises_at_once(device, mistake, message):
+def test_a_mistake_raises_at_once(device, mistake, message, fake_tensor_log):
     with pytest.raises(RuntimeError, match=message):
         mistake(randn(3, 4).to(device))
-    assert not tvmcast.metrics().fallbacks
-
-
-@pytest.mark.parametrize("is_first_step", [False, True])
-def test_a_late_error_names_its_line_and_undoes_the_step(device, is_first_step):
-    model = nn.ModuleList([nn.Embedding(5, 3), nn.Linear(3, 1)]).to(device)
-    optimizer = torch.optim.AdamW(model.parameters())
-
-    def step(ids):
-        optimizer.zero_grad()
-        hidden = model[0](tensor(ids).to(device))
-        model[1](hidden).sum().backward()
-        optimizer.step()
-
-    if not is_first_step:
-        step([0, 1])
-    before, bystander = on_host(list(model.parameters())), torch.ones(2, device=device) * 3
-    line = inspect.getsourcelines(step)[1] + 2
-    with pytest.raises(IndexError, match=f"embedding at {__file__}:{line}"):
-        step([0, 7])
-    assert all(map(torch.equal, on_host(list(model.parameters())), before))
-    assert bystander.tolist() == [3, 3]
-    step([0, 1])
-    assert not torch.equal(model[0].weight.cpu(), before[0])
-
-
-def test_a_value_that_failed_stays_an_error(device):
-    x = torch.arange(3, device=device)
-    failed, fine = x[x + 1], x * 2
-    with pytest.raises(IndexError):
-        fine.tolist()
-    assert fine.tolist() == [0, 2, 4]
-    with pytest.raises(IndexError, match="has no value"):
-        failed + 1
+    assert not tvmcast.metrics().fallbacks and not fake_tensor_log
 
 
 def test_an_allocation_that_fails_spares_the_other_tensors(device):

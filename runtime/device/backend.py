@@ -41,6 +41,13 @@ class Computation:
     outputs: Sequence[torch.fx.Node]
 
 
+class Verdict(NamedTuple):
+    obstacle: str | None = None
+    """Why a computation cannot be compiled, if it cannot."""
+    checks_values: bool = False
+    """Whether it raises for some values of its inputs."""
+
+
 class Backend(Protocol):
     device: BackendDevice
     dtypes: frozenset[torch.dtype]
@@ -50,8 +57,7 @@ class Backend(Protocol):
 
     def free_and_total_bytes(self) -> tuple[int, int]: ...
 
-    def obstacle(self, computation: Computation) -> str | None:
-        """Why `computation` cannot be compiled, if it cannot."""
+    def examine(self, computation: Computation) -> Verdict: ...
 
     def compile(self, computation: Computation) -> Any: ...
 

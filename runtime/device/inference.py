@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
 import torch
@@ -39,6 +39,8 @@ class Recipe:
     container: type
     replaces: Blank | None
     """The tensor that an in-place op writes to, if it is dense and of the result's dtype."""
+    checks_values: bool
+    """Whether the op raises for some values of its operands."""
 
 
 def _layout(tensor: torch.Tensor | None) -> Layout | None:
@@ -57,7 +59,7 @@ def _fake_results(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
         return torch.device("cpu") if isinstance(value, torch.device) else value
 
     assert schema.functional is not None
-    with _mode:
+    with _mode, dispatcher.quiet_shape_rules():
         args = map_leaves(args, fake)
         kwargs = {name: map_leaves(value, fake) for name, value in kwargs.items()}
         result = schema.functional(*args, **schema.functional_kwargs(kwargs))
@@ -111,10 +113,11 @@ def infer(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
             {name: argument(value) for name, value in schema.functional_kwargs(kwargs).items()},
             shapes[0] if is_single and shapes[0] else shapes,
         )
-        recipe = recipe_of(schema, signature, layouts, type(result), args)
+        recipe = recipe_of(schema, signature, layouts, type(result), args, checks_values=False)
         node = Node(signature, operands + [number(0)] * schema.is_random)
         trial = [node] if is_single else [Node(x, [node]) for x in recipe.parts or () if x]
-        return backend.current().obstacle(LoweringContext(trial).computation(_mode)) or recipe
+        verdict = backend.current().examine(LoweringContext(trial).computation(_mode))
+        return verdict.obstacle or replace(recipe, checks_values=verdict.checks_values)
 
 
 def recipe_of(
@@ -123,6 +126,7 @@ def recipe_of(
     layouts: Sequence[Layout | None],
     container: type,
     args: Sequence[Any],
+    checks_values: bool,
 ) -> Recipe:
     parts = replaces = None
     if not isinstance(signature.shapes, Shape):
@@ -134,7 +138,8 @@ def recipe_of(
         sizes, strides = tuple(target.shape), target.stride()
         if target.numel() and views.is_dense(sizes, strides):
             replaces = Blank((sizes, strides, 0, target.dtype))
-    return Recipe(signature, [x and Blank(x) for x in layouts], parts, container, replaces)
+    blanks = [x and Blank(x) for x in layouts]
+    return Recipe(signature, blanks, parts, container, replaces, checks_values)
 
 
 def is_liftable(value: object) -> TypeGuard[float]:

@@ -99,6 +99,14 @@ class Signature:
         other.skeleton, other.hash = (_digest(f"guarded {x!r}") for x in (self.skeleton, self.hash))
         return other
 
+    def filled(self, operands: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """(args, kwargs) with each operand in its place."""
+        given = iter(operands)
+        args, named = map_leaves(
+            [self.args, list(self.kwargs.values())], lambda x: next(given) if x is OPERAND else x
+        )
+        return args, dict(zip(self.kwargs, named))
+
     def resized(self, new_extent: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any], Any]:
         """(args, kwargs, shapes) with each of `extents` replaced."""
 

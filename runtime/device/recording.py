@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from tvmcast.runtime.device import fallback, random, scope, storage, trace, transfer
+from tvmcast.runtime.device import checks, fallback, random, scope, storage, trace, transfer
 from tvmcast.runtime.device.inference import Recipe, is_liftable
 from tvmcast.runtime.device.nodes import Node, Shape, number
 from tvmcast.runtime.device.resizing import recipe_for
@@ -157,7 +157,9 @@ def try_recording(
             result = recipe.blanks[0].holding(node, current)  # type: ignore[union-attr]
         else:
             result = _deliver(schema, recipe, node, args, kwargs)
-        if part_of is None:
+        if recipe.checks_values and not checks.will_pass(node):
+            current.run(f"{schema.name} had to check its operands")
+        elif part_of is None:
             current.note_op(node)
     return result
 

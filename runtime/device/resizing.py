@@ -81,7 +81,7 @@ def recipe_for(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         like, new_size = known[0], dict(zip(known[1], sizes))
         signature = Signature(like.signature.op, *like.signature.resized(new_size.__getitem__))
         layouts = [_resized(x.layout, new_size) if x else None for x in like.blanks]
-        return recipe_of(schema, signature, layouts, like.container, args)
+        return recipe_of(schema, signature, layouts, like.container, args, like.checks_values)
     recipe = infer(schema, args, kwargs)
     if isinstance(recipe, Recipe) and set(recipe.signature.extents) <= set(sizes):
         if len(_known) >= _MOST_PATTERNS:

@@ -2,8 +2,9 @@
 
 Ops arrive with plain numbers. Each extent that enters the graph, as an input's size or an op's
 argument, and that may vary, gets a symbol. Each op then says what its results' sizes are, and which
-of its operands' sizes must be equal. A wrong guess costs a compile and never a wrong value, because
-a program is reused only for a graph whose every extent its formulas give.
+of its operands' sizes must be equal. A wrong guess costs a compile and never a wrong value. Where
+it ties two sizes, the program is reused only for a graph whose every extent its formulas give.
+Where it parts two that must be equal, the backend compiles nothing that relies on their differing.
 """
 
 import functools
@@ -20,7 +21,13 @@ from tvmcast.runtime.device.lowering_context import EXAMPLES, LoweringContext, f
 from tvmcast.runtime.device.nodes import OPERAND, Node, Shape, Signature, map_leaves
 from tvmcast.runtime.device.storage import Leaf
 from tvmcast.runtime.errors import UnsupportedOpError
-from tvmcast.runtime.torch_compat.tracing import ConstantSource, FakeTensorMode, FloorDiv
+from tvmcast.runtime.torch_compat import dispatcher
+from tvmcast.runtime.torch_compat.tracing import (
+    ConstantSource,
+    FakeTensorMode,
+    FloorDiv,
+    enable_python_dispatcher,
+)
 
 aten = torch.ops.aten
 History = tuple[int, ...]
@@ -158,7 +165,11 @@ class _Walk:
             arguments = found[:count]
             results = [tuple(by_axis.get(a, sympy.Integer(n)) for a, n in enumerate(sizes[0]))]
         else:
-            arguments = list(map(guess, range(count)))
+            if op is aten.convolution_backward.default and count:
+                # PyTorch's rule does not say that the bias has the gradient's channels.
+                arguments = [operands[0][1]]
+            else:
+                arguments = list(map(guess, range(count)))
             if op in (aten.slice.Tensor, aten.slice_scatter.default) and self._guesses:
                 # A slice's end follows its axis, or has nothing to do with sizes that vary.
                 axis, _, stop, _ = signature.args[-4:]
@@ -225,7 +236,8 @@ class _Walk:
         args, named = map_leaves(
             [args, list(kwargs.values())], lambda x: next(given) if x is OPERAND else x
         )
-        with mode:
+        # Some of PyTorch's shape rules take symbols only in their Python form.
+        with mode, enable_python_dispatcher(), dispatcher.quiet_shape_rules():
             result = signature.op(*args, **dict(zip(kwargs, named)))
         found = [
             tuple(

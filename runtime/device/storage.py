@@ -68,7 +68,7 @@ class Storage:
         self.nbytes = nbytes
         self.content: Content = None
         self.history: list[tuple[int, Content]] = []
-        """What each pending write replaced, and when, so that a failed step can be undone."""
+        """What each pending write replaced, and when, so that a failed one can be undone."""
         self.views: dict[Layout, Node] = {}
         self.is_weight = False
         self.trace: Any = None

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from typing import cast
 
 import torch
 
@@ -16,7 +17,12 @@ from tvmcast.runtime.device.lowering_context import LoweringContext
 from tvmcast.runtime.device.nodes import Node, in_order, next_serial
 from tvmcast.runtime.device.schemas import is_ours
 from tvmcast.runtime.device.storage import Content, Leaf, Pending, Storage, settle_node
-from tvmcast.runtime.errors import AllocationError, KernelError, TvmcastError
+from tvmcast.runtime.errors import (
+    AllocationError,
+    KernelError,
+    PrecisionOverflowError,
+    TvmcastError,
+)
 from tvmcast.runtime.torch_compat import dispatcher
 
 MOST_OPS = 4096
@@ -64,8 +70,8 @@ def _evaluate(storages: Sequence[Storage], finds_weights: bool) -> None:
             storage.settle(data)
 
 
-def _undo(storages: Sequence[Storage], failure: _Failure, step_began: int | None) -> None:
-    """Takes back the writes that depend on the failed op, and all those of an optimizer's step."""
+def _undo(storages: Sequence[Storage], failure: _Failure) -> None:
+    """Takes back each write of a value that came from the failed op, and keeps every other."""
     contents = [c for s in storages for c in (s.content, *(old for _, old in s.history))]
     tainted = {failure.node}
     for node in in_order(content.node for content in contents if isinstance(content, Pending)):
@@ -75,20 +81,29 @@ def _undo(storages: Sequence[Storage], failure: _Failure, step_began: int | None
     def is_tainted(content: Content) -> bool:
         return isinstance(content, Pending) and content.node in tainted
 
+    is_late = isinstance(failure.error, PrecisionOverflowError)
     for storage in storages:
-        since = failure.node.serial if is_tainted(storage.content) else step_began
-        if since is None:
-            continue
-        content, history = storage.content, storage.history
-        # A tensor that was made since then keeps its first value.
-        while history and history[-1][0] > since and history[-1][1] is not None:
-            content = history.pop()[1]
-        if is_tainted(content):
+        writes: list[Pending] = []
+        while storage.history and is_tainted(storage.content):
+            writes.append(cast(Pending, storage.content))
+            storage.content = storage.history.pop()[1]
+        storage.views, owner = {}, storage.trace
+        # A later write can be made again only if it did not read what the failed one left.
+        later = [x.part for x in reversed(writes[:-1]) if x.part and x.part[0] not in tainted]
+        # An overflow is found late, when what was copied into new memory counts as a result.
+        is_result = is_late and storage.content is None and not writes[-1].part
+        if is_tainted(storage.content) or is_result or len(later) < len(writes) - 1:
             storage.settle(failure.error)
-        elif isinstance(content, Pending):
-            storage.content, storage.views = content, {}
-        else:
-            storage.settle(content)
+            continue
+        if not isinstance(storage.content, Pending):
+            storage.settle(storage.content)
+        for node, layout in later:
+            storage.write(layout, node, owner)
+
+
+def _storages_of(values: Sequence[object]) -> list[Storage]:
+    tensors = (x for x in values if type(x) is torch.Tensor and is_ours(x))
+    return list(filter(None, (getattr(x.untyped_storage(), "_tvmcast", None) for x in tensors)))
 
 
 class Trace:
@@ -99,7 +114,8 @@ class Trace:
         self._is_full = False
         self._landmark: Hashable = None
         self._has_backward = False
-        self._step_began: int | None = None
+        self._has_step = False
+        self._may_overflow = False
         self._passes: list[backward.Pass] = []
         self._latest_pass: tuple[Sequence[object], int] = (), 0
         _traces.add(self)
@@ -112,12 +128,21 @@ class Trace:
         self._uploaded += nbytes if self._ops else 0
 
     def note_step(self) -> None:
-        self._step_began = next_serial()
+        self._check_overflow()
+        self._has_step = True
+
+    def _check_overflow(self) -> None:
+        """Raises a fitted policy's error now, and not halfway through gradients or a step."""
+        if self._may_overflow:
+            self.run("a fitted policy had to check for overflow")
 
     @contextlib.contextmanager
     def backward_pass(self, losses: Sequence[object]) -> Iterator[None]:
         """Runs the pass when it ends, if sizes vary, gradients accumulate or it is long."""
         if dispatcher.backward_pass_id() == -1:
+            self._check_overflow()
+            for storage in _storages_of(losses):
+                storage.checked_content()
             self._latest_pass = losses, next_serial()
         try:
             yield
@@ -133,12 +158,11 @@ class Trace:
             habits = self._note_pass()
             if habits.accumulates or habits.varying_axes or 2 * len(self._ops) >= MOST_OPS:
                 self.run("a backward pass ended", self._passes)
+            self._check_overflow()
 
     def _note_pass(self, outside: frozenset[Node] = frozenset()) -> varying.Habits:
         losses, began = self._latest_pass
-        tensors = (x for x in losses if type(x) is torch.Tensor and is_ours(x))
-        memories = (getattr(x.untyped_storage(), "_tvmcast", None) for x in tensors)
-        roots = [x.content.node for x in memories if x and type(x.content) is Pending]
+        roots = [x.content.node for x in _storages_of(losses) if type(x.content) is Pending]
         sums = backward.sums_since(began, self._pending())
         self._passes.append(backward.Pass(roots, range(began, next_serial()), sums | outside))
         habits = varying.learn(in_order(roots))
@@ -155,6 +179,7 @@ class Trace:
         """Runs the trace if it has grown too long."""
         key = node.signature, node.place
         self._ops.append(key)
+        self._may_overflow |= node.signature.guards_overflow
         if dispatcher.backward_pass_id() != -1:
             self._has_backward = True
             if len(self._ops) < _BACKWARD_ALLOWANCE * MOST_OPS:
@@ -187,7 +212,7 @@ class Trace:
                     self._run_passes(passes, errors)
                     self._run_all(errors)
             self._storages, self._ops, self._passes, self._uploaded = [], [], [], 0
-            self._is_full, self._has_backward, self._step_began = False, False, None
+            self._is_full = self._has_backward = self._has_step = self._may_overflow = False
         if errors:
             raise errors[0]
 
@@ -199,7 +224,7 @@ class Trace:
                     settle_node(node, data)
             except _Failure as failure:
                 errors.append(failure.error)
-                _undo(self._pending(), failure, self._step_began)
+                _undo(self._pending(), failure)
                 return
             except AllocationError:
                 return
@@ -209,10 +234,10 @@ class Trace:
         while storages := self._pending()[:count]:
             try:
                 # Weights that have gradients are about to change.
-                _evaluate(storages, not self._has_backward and self._step_began is None)
+                _evaluate(storages, not (self._has_backward or self._has_step))
             except _Failure as failure:
                 errors.append(failure.error)
-                _undo(self._pending(), failure, self._step_began)
+                _undo(self._pending(), failure)
             except AllocationError as error:
                 # No one op is to blame, so each tensor is tried alone.
                 if len(storages) == 1:

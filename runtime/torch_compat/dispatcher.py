@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -97,6 +98,17 @@ def hidden_from_dynamo(kernel: Callable[..., object]) -> Callable[..., object]:
 def below_autocast() -> contextlib.AbstractContextManager[object]:
     """Lets an autocast kernel call its op without meeting itself."""
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+@contextlib.contextmanager
+def quiet_shape_rules() -> Iterator[None]:
+    """Keeps fake tensors from logging the traceback of an error that they also raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 @contextlib.contextmanager

@@ -12,14 +12,16 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from tvmcast.compiler.backends.target import Target
+from tvmcast.compiler.frontends.torch.consistency import require_consistent_sizes
 from tvmcast.compiler.frontends.torch.lowering.driver import Lowered, NotLowered, lower
 from tvmcast.compiler.pipeline import Stages
 from tvmcast.compiler.progress import Progress
+from tvmcast.passes.ir.graph import Graph
 from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.device import allocations
-from tvmcast.runtime.device.backend import BackendDevice, Computation, Region
+from tvmcast.runtime.device.backend import BackendDevice, Computation, Region, Verdict
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.memory import Scratch
 from tvmcast.runtime.execution.program import Instance, Program
@@ -96,7 +98,20 @@ class HostData:
 
 def lowered(computation: Computation) -> Lowered:
     weights = {node: node.meta["val"] for node in computation.weights}
-    return lower(computation.graph, computation.inputs, weights, computation.outputs)
+    result = lower(computation.graph, computation.inputs, weights, computation.outputs)
+    require_consistent_sizes(computation.graph, result.graph)
+    return result
+
+
+def _checks_values(graph: Graph) -> bool:
+    """A decomposition also checks positions that it made itself, which cannot be wrong."""
+    given = set(graph.params)
+    for node in graph.nodes():
+        if node.op == "check" and (node.args[1] in given or node in graph.results):
+            return True
+        if not given.isdisjoint(node.args):
+            given.add(node)
+    return False
 
 
 def weight_sources(computation: Computation, result: Lowered) -> list[int | torch.Tensor]:
@@ -153,12 +168,11 @@ class BaseBackend:
         """Under `torch.autocast`, 16-bit dtypes are visible, so they are CUDA's on any hardware."""
         return Policy.default("cuda", dtype)
 
-    def obstacle(self, computation: Computation) -> str | None:
+    def examine(self, computation: Computation) -> Verdict:
         try:
-            lowered(computation)
+            return Verdict(checks_values=_checks_values(lowered(computation).graph))
         except NotLowered as error:
-            return next(iter(error.reasons.values()))
-        return None
+            return Verdict(obstacle=next(iter(error.reasons.values())))
 
 
 class CpuBackend(BaseBackend):

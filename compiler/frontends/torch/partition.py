@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from tvmcast.compiler.frontends.torch.lowering.driver import NotLowered, lower
+from tvmcast.compiler.frontends.torch.cpu_device import lowered
+from tvmcast.compiler.frontends.torch.lowering.driver import NotLowered
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.device import views
+from tvmcast.runtime.device.backend import Computation
 from tvmcast.runtime.torch_compat import OperatorBase, OpOverload, declaration, pytree
 
 aten = torch.ops.aten
@@ -186,7 +188,7 @@ def partition(
                 [n for n, _ in x.values()] for x in (segment.operands, segment.results)
             )
             try:
-                lower(segment.graph, inputs, {}, outputs)
+                lowered(Computation(segment.graph, inputs, [], outputs))
             except NotLowered as error:
                 left_out.update(_to_blame(segment, error.reasons))
         if len(left_out) == known:
