@@ -69,7 +69,7 @@ def _bags(table: Node, ids: Node, offsets: Node, *_: object) -> bool:
 
 
 def _ctc(x: Node, targets: Node, frames: Node, lengths: Node, *_: object) -> bool:
-    (steps, _, classes), width = x.shape.sizes, targets.shape.sizes[-1]
+    steps, classes, width = x.shape.sizes[0], x.shape.sizes[2], targets.shape.sizes[-1]
     counts, labels = values(lengths), values(targets)
     if counts is None or labels is None or not _between(lengths, 0, width):
         return False

@@ -99,7 +99,8 @@ def _by_meaning(node: Node) -> tuple[float, float]:
         return 0, args[0] - 1
     if node.signature.op is aten.randint.low:
         return args[0], args[1] - 1
-    if node.signature.op is aten.clamp.default:
+    # NaN would pass through a clamp of floats.
+    if node.signature.op is aten.clamp.default and not node.shape.dtype.is_floating_point:
         low, high = (_argument(node, side) for side in ("min", "max"))
         most = math.inf if high is None else high.payload
         return min(-math.inf if low is None else low.payload, most), most
