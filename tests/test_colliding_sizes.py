@@ -43,6 +43,9 @@ def test_a_lowering_that_does_not_fit_the_traced_sizes_is_refused(change):
     traced = make_fx(lambda x: x + 1, tracing_mode="symbolic")(randn(3, 4)).graph
     rows, columns = map(size_of, next(iter(traced.nodes)).meta["val"].shape)
     x = Node("input", (), (3,), "float32", {"name": "x"})
+    column = ops.reshape(x, (1, 3, 1))
     require_consistent_sizes(traced, Graph((x,), (change(x, [rows]),)))
     with pytest.raises(tvmcast.UnsupportedOpError, match="not known to be equal"):
         require_consistent_sizes(traced, Graph((x,), (change(x, [columns]),)))
+    with pytest.raises(tvmcast.UnsupportedOpError, match="not known to be equal"):
+        require_consistent_sizes(traced, Graph((x,), (ops.broadcast(column, [rows]),)))

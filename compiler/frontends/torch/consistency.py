@@ -20,7 +20,7 @@ def _fits(node: Node, sizes: dict[str, int]) -> bool:
         return evaluate(node.numel, sizes) == evaluate(node.args[0].numel, sizes)
     if node.op != "broadcast" and OPS[node.op].fusion is not Fusion.ELEMENTWISE:
         return True
-    return all(
+    return all(operand.rank in (0, node.rank) for operand in node.args) and all(
         theirs in (1, ours) or evaluate(theirs, sizes) == evaluate(ours, sizes)
         for operand in node.args
         for theirs, ours in zip(operand.shape, node.shape)
