@@ -56,7 +56,7 @@ class KernelError(TvmcastError):
         return self.of(self.problem, origin)
 
 
-class OutOfRangeError(KernelError, IndexError):
+class OutOfRangeError(KernelError, IndexError, RuntimeError):
     """An index tensor points outside the tensor that it indexes."""
 
 

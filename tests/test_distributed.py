@@ -26,7 +26,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_two_processes_match_one(tmp_path):
+def test_two_processes_match_one(tmp_path, monkeypatch):
+    # An earlier Lightning run leaves this behind, and Accelerate would look for other ranks.
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
     alone = fine_tune(Tagger(0.0), tmp_path / "alone", transformers)
     torch.save(history(alone), tmp_path / "one_process.pt")
     alone = fit(tmp_path / "alone", "auto", accelerator="cpu")

@@ -257,7 +257,8 @@ def test_the_command_takes_any_setting(chat, capsys):
 
 
 def test_generation_ends_at_the_models_limit(chat):
-    assert tvmcast.load(chat[1]).generate([[3] * 595], max_new_tokens=8192).shape == (1, 600)
+    with pytest.warns(UserWarning, match="ended at the model's limit of 600"):
+        assert tvmcast.load(chat[1]).generate([[3] * 595], max_new_tokens=8192).shape == (1, 600)
 
 
 def test_text_and_chat_from_the_command_line_and_a_bundle(chat, capsys, tmp_path):

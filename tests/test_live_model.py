@@ -197,11 +197,13 @@ def test_a_setting_that_never_settles_stops_the_tracing_until_it_does():
     assert not fallbacks()
 
 
-@pytest.mark.parametrize("view", [torch.Tensor.numpy, np.from_dlpack])
+@pytest.mark.parametrize(
+    "view", [torch.Tensor.numpy, np.from_dlpack, lambda x: np.from_dlpack(x.detach())]
+)
 @pytest.mark.parametrize("rows", [8, 4096, 2 * writes.MOST_EXPOSED // 32])
 def test_a_write_through_an_earlier_view_is_seen(view, rows):
-    model, ids = nn.Embedding(rows, 8).eval(), torch.tensor([1, 5])
-    array = view(model.weight.detach())
+    model, ids = nn.Embedding(rows, 8).eval().requires_grad_(False), torch.tensor([1, 5])
+    array = view(model.weight)
     tvmcast.optimize(model)(ids)
     array[5, 3] = 7
     assert model(ids)[1, 3] == 7

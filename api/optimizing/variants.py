@@ -31,7 +31,7 @@ from tvmcast.runtime.execution.model import Model, Shapes
 from tvmcast.runtime.execution.program import Program
 from tvmcast.runtime.generation.step import Step
 from tvmcast.runtime.policy import Policy
-from tvmcast.runtime.torch_compat import forward_hooks
+from tvmcast.runtime.torch_compat import forward_hooks, read_address
 from tvmcast.runtime.torch_compat.tracing import compile_lock
 
 Result = TypeVar("Result")
@@ -126,9 +126,13 @@ class Variant:
             raise ForPyTorch(_CHANGED)
         with _progress(self._subject.title) as progress:
             self._stages, main = pipeline.compile_function(
-                self._stages, [x.const_data_ptr() for x in dense], now.identities, progress
+                self._stages, list(map(read_address, dense)), now.identities, progress
             )
-        if not now.are_unchanged() and writes.Weights(dense, now).identities != now.identities:
+        del dense
+        if (
+            not now.are_unchanged()
+            and writes.Weights(self._weights, now).identities != now.identities
+        ):
             raise ForPyTorch(_CHANGED)
         interfaces, program = {"main": self.interface}, Program({"main": main})
         return now, _Prepared(self._arguments, interfaces, program, self._subject.scratch)

@@ -41,6 +41,7 @@ from tvmcast.runtime.torch_compat import (
     MEMBER_TABLES,
     function_modes,
     layouts,
+    read_address,
 )
 
 _MOST_VALUES = 1_000_000
@@ -69,7 +70,6 @@ _OPAQUE_PACKAGES = (
     "typing",
 )
 _BOUNDARY = (None,)
-_ADDRESS = torch.Tensor.const_data_ptr
 
 Keys = Container[Any] | None
 
@@ -87,7 +87,7 @@ def _form(tensor: torch.Tensor) -> tuple[object, ...]:
 
 def _checksum(array: Any) -> tuple[object, ...]:
     values = np.ascontiguousarray(array)
-    return repr((values.shape, values.dtype)), zlib.crc32(values.reshape(-1).view(np.uint8))
+    return repr((values.shape, values.dtype)), zlib.crc32(values.reshape(-1).view(np.uint8).data)
 
 
 class _Known:
@@ -132,7 +132,7 @@ class Snapshot:
         # No dict has this version, so the first check compares every entry.
         self._versions = np.zeros(len(self._tables), np.uint64)
         self._are_untouched = layouts.untouched(self.tensors)
-        self._addresses, self._forms = (list(map(f, self.tensors)) for f in (_ADDRESS, _form))
+        self._addresses, self._forms = (list(map(f, self.tensors)) for f in (read_address, _form))
         self.values += [self._addresses, self._forms]
 
     def _walk_all(self, roots: Sequence[object]) -> None:
@@ -140,7 +140,8 @@ class Snapshot:
         if isinstance(model := roots[0], torch.nn.Module):
             self._members = set(map(id, (*model.parameters(), *model.buffers())))
         variables = (functools.partial(os.environ.get, name) for name in sorted(reads.variables))
-        self._walk(map(self._probe, (torch.get_default_dtype, _modes, *reads.modes, *variables)))
+        settings: list[Any] = [torch.get_default_dtype, _modes, *reads.modes, *variables]
+        self._walk(map(self._probe, settings))
         self._walk([*roots, torch.Tensor, *map(sys.modules.get, sorted(reads.imported))])
         for is_library in (False, True):
             self._keys = _Known(self._strings, self._seen) if is_library else None
@@ -327,7 +328,7 @@ class Snapshot:
     def moved(self) -> list[torch.Tensor]:
         """The tensors that have been given other memory, as `module.to(dtype)` does."""
         pairs = zip(self.tensors, self._addresses)
-        return [x for x, address in pairs if not writes.is_dense(x) or _ADDRESS(x) != address]
+        return [x for x, address in pairs if not writes.is_dense(x) or read_address(x) != address]
 
     def is_current(self) -> bool:
         """Whether a walk would pass through the same objects. It may meet equal ones if not."""

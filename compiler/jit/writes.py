@@ -16,7 +16,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tvmcast.runtime.execution.weights import Identity, new_serial
-from tvmcast.runtime.torch_compat import guards, layouts, storage_id, write_count
+from tvmcast.runtime.torch_compat import guards, layouts, read_address, storage_id, write_count
 
 MOST_EXPOSED = 4 << 20
 """The bytes beyond which a checksum on every call costs more than a graph gains."""
@@ -44,7 +44,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def _start(tensor: torch.Tensor) -> int:
     """The address of its storage, whose own `data_ptr` would clear the mark."""
-    return tensor.const_data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+    return read_address(tensor) - int(tensor.storage_offset()) * tensor.itemsize
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -56,23 +56,28 @@ def checksum(tensor: torch.Tensor) -> int:
 def _exported(tensors: Sequence[torch.Tensor]) -> set[int]:
     """The ids of the storages that an array of another library may look into.
 
-    Such an array keeps a tensor alive that no Python container refers to.
+    Such an array holds one of these tensors from C++, or else a further tensor on the same storage,
+    to which no Python container refers.
     """
+    alone = (
+        x for x in tensors if not x.requires_grad and guards.tensors_on(x.untyped_storage()) == 1
+    )
+    held = {storage_id(x) for x in alone if guards.holders(x) > 1}
     shared = {
         storage_id(x): storage
         for x in tensors
         if guards.tensors_on(storage := x.untyped_storage()) > 1
     }
     if sum(storage.nbytes() for storage in shared.values()) <= _WORTH_A_SEARCH:
-        return set(shared)
+        return held | set(shared)
     objects = gc.get_objects()
     known = set(map(id, gc.get_referents(*objects)))
     unknown = (x for x in objects if type(x) is torch.Tensor and id(x) not in known)
-    return {
+    return held | {
         storage_id(x)
         for x in unknown
         if is_dense(x) and not x.requires_grad and storage_id(x) in shared
-        if not x.untyped_storage().resizable() or guards.is_held_outside_python(x)
+        if not x.untyped_storage().resizable() or guards.holders(x) > 1
     }
 
 
@@ -93,7 +98,7 @@ def own_memory(tensors: Iterable[torch.Tensor]) -> None:
     """Copies weights out of the checkpoint that they are mapped from, which cannot be marked."""
     fixed = [x for x in tensors if is_dense(x) and not x.untyped_storage().resizable()]
     files = list(_mapped_checkpoints()) if fixed else []
-    mapped = [x for x in fixed if any(x.const_data_ptr() in file for file in files)]
+    mapped = [x for x in fixed if any(read_address(x) in file for file in files)]
     exported = _exported(mapped)
     for tensor in mapped:
         if storage_id(tensor) not in exported and not tensor.untyped_storage().resizable():
@@ -149,7 +154,7 @@ class Weights:
         return record.serial, record.checksum or 0, hash(form)
 
     def _count_users(self) -> list[int]:
-        return [guards.tensors_on(x.untyped_storage()) for x in self._exposed]
+        return [guards.tensors_on(x.untyped_storage()) + guards.holders(x) for x in self._exposed]
 
     def _are_as_exposed(self) -> bool:
         """False once a view of an exposed weight may have gone."""

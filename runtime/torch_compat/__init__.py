@@ -6,7 +6,7 @@ Here are those for ops and tensors. `tracing` has the front end's, `dispatcher` 
 
 import contextlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 
 import torch
@@ -50,6 +50,9 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+read_address: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
+"""As `data_ptr`, which would count as a write to a storage that is marked copy-on-write."""
+
 write_count = operator.attrgetter("_version")
 """`writes_to` at less cost, for a tensor that is not an inference tensor."""
 
@@ -80,7 +83,8 @@ HOOK_TABLES = frozenset(
 def has_global_hooks() -> bool:
     """Whether something runs around the `forward` of every module."""
     module, call = torch.nn.modules.module, torch.nn.Module.__call__
-    is_stock = call is torch.nn.Module._wrapped_call_impl or call.__code__.co_name == _TRACED_CALL
+    name = getattr(getattr(call, "__code__", None), "co_name", "")
+    is_stock = call is torch.nn.Module._wrapped_call_impl or name == _TRACED_CALL
     return bool(module._global_forward_hooks or module._global_forward_pre_hooks) or not is_stock
 
 

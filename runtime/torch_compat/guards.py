@@ -28,8 +28,9 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def is_held_outside_python(tensor: torch.Tensor) -> bool:
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
+def holders(tensor: torch.Tensor) -> int:
+    """How many hold it from C++. All of Python counts as one."""
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def move_to_own_memory(storage: torch.UntypedStorage) -> None:

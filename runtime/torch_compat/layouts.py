@@ -30,7 +30,8 @@ def _gather(addresses: Iterable[int]) -> Callable[[], np.ndarray]:
     places = np.fromiter(addresses, np.int64) // _WORD
     first, last = (int(places.min()), int(places.max())) if len(places) else (1, 0)
     memory = (ctypes.c_uint64 * (last - first + 1)).from_address(first * _WORD)
-    return functools.partial(np.frombuffer(memoryview(memory), np.uint64).take, places - first)
+    words, places = np.frombuffer(memoryview(memory), np.uint64), places - first
+    return lambda: words.take(places)
 
 
 @functools.cache

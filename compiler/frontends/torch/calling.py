@@ -27,7 +27,7 @@ from tvmcast.compiler.frontends.torch.watching import Watch
 from tvmcast.runtime.errors import ArgumentError, CaptureError
 from tvmcast.runtime.execution.arguments import Arguments, overlapping
 from tvmcast.runtime.execution.structure import Constant, Template
-from tvmcast.runtime.torch_compat import pytree, storage_id, writes_to
+from tvmcast.runtime.torch_compat import pytree, read_address, storage_id, writes_to
 from tvmcast.runtime.torch_compat.tracing import record_every_line
 
 EARLIER_CALL = "tvmcast_earlier_call"
@@ -42,7 +42,7 @@ def key_of(tensor: torch.Tensor) -> TensorKey:
     if tensor.layout is not torch.strided or not tensor.numel() or tensor.is_meta:
         return (id(tensor),)
     return (
-        tensor.const_data_ptr(),
+        read_address(tensor),
         tensor.shape,
         tensor.stride(),
         tensor.dtype,

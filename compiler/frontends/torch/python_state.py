@@ -136,8 +136,9 @@ def _of_function(function: types.FunctionType) -> Iterator[Place]:
         return
     names = _names_in(code)
     yield _in_dict(function.__globals__, str, names)
-    for module in filter(is_users_module, map(function.__globals__.get, names)):
-        yield _in_dict(vars(module), functools.partial("{}.{}".format, module.__name__), names)
+    for name in sorted(names):
+        if is_users_module(module := function.__globals__.get(name)):
+            yield _in_dict(vars(module), functools.partial("{}.{}".format, name), names)
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
 
         def read(cell: types.CellType = cell) -> Contents:

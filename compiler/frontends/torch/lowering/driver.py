@@ -227,7 +227,7 @@ class _Lowerer:
         node = value if isinstance(value, Node) else exactly(value, dtype)
         if node.dtype not in FLOATS:
             node = ops.cast(node, dtype)
-        if node.numel == product(shape):
+        if node.numel == product(shape) or node.rank > len(shape):
             return ops.reshape(node, shape)
         node = ops.with_rank(node, len(shape))
         # Sizes that PyTorch knows to be equal may be spelled differently.
