@@ -178,6 +178,7 @@ WRITES = {
 SETTINGS = {
     ".data =": on_weight(lambda x, v, *_: setattr(x, "data", x.data + v)),
     "transposed": statement("model.words.weight.data = model.words.weight.data.t()"),
+    "class": statement("model.block.act.__class__ = nn.ReLU if v == 1 else nn.Tanh"),
     "replaced": on_weight(replace),
     "assigned": lambda *given: load(*given, assign=True),
     "hook": hook,
@@ -203,7 +204,7 @@ model.extra = v
 vars(model).pop("gain", None)
 model.is_logging = v == 2
 model.block.act = nn.ReLU() if v == 1 else nn.Tanh()
-model.block.act.__class__ = nn.ReLU if v == 1 else nn.Tanh
+b = model.block; b.__dict__ = {**vars(b), "_modules": b._modules | {"act": nn.SiLU()}}
 model.norm.train(v == 2)
 model.norm.eps = 1e-5 if v == 1 else 0.5
 Base.gain = v

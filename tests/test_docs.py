@@ -3,7 +3,7 @@ import re
 import publish
 import pytest
 
-PAGES = [publish.ROOT / "README.md", *sorted(publish.ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(publish.ROOT.glob("*.md")), *sorted(publish.ROOT.glob("docs/*.md"))]
 
 
 def test_published_figures_are_those_of_the_result_file():

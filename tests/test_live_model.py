@@ -307,13 +307,13 @@ def test_a_profiler_goes_on_after_a_trace():
 
 
 def test_this_python_and_pytorch_have_the_layouts_that_make_guards_cheap():
-    assert layouts._tensor_layout() and (
-        layouts._dicts_have_versions() or sys.version_info >= (3, 12)
-    )
+    assert layouts._tensor_layout() and layouts._module_layout()
+    assert layouts._dicts_have_versions() or sys.version_info >= (3, 12)
 
 
-@pytest.mark.parametrize("change", [".data", "transposed", "model.gain = v", "Base.gain = v"])
+@pytest.mark.parametrize("change", [".data", "transposed", "model.gain = v", "class"])
 def test_guards_hold_without_those_layouts(change, monkeypatch):
     monkeypatch.setattr(layouts, "_tensor_layout", lambda: None)
+    monkeypatch.setattr(layouts, "_module_layout", lambda: None)
     monkeypatch.setattr(layouts, "_dicts_have_versions", lambda: False)
     assert differential_changes.compare([(change, 2.0, "words.weight", 3)]) == ["same"] * 2

@@ -125,12 +125,15 @@ class Snapshot:
         self._held: list[object] = []
         self._probes: list[tuple[Callable[[], object], object]] = []
         self.tensors: list[torch.Tensor] = []
+        self._modules: list[torch.nn.Module] = []
         self._members: set[int] = set()
         self._summed = 0
         self._walk_all(roots)
         self._read_versions = layouts.dict_versions(self._tables)
         # No dict has this version, so the first check compares every entry.
         self._versions = np.zeros(len(self._tables), np.uint64)
+        self._read_modules = layouts.classes_and_dicts(self._modules)
+        self._classes_and_dicts = self._read_modules()
         self._are_untouched = layouts.untouched(self.tensors)
         self._addresses, self._forms = (list(map(f, self.tensors)) for f in (read_address, _form))
         self.values += [self._addresses, self._forms]
@@ -249,6 +252,8 @@ class Snapshot:
             inside += self._table(fields, self._module_names if by_name else None)
         if issubclass(kind, dict):
             inside += self._table(value, self._keys)
+        elif is_module and not slots:
+            self._modules.append(value)
         else:
             self._hold(value)
             inside += value if issubclass(kind, (*_SEQUENCES, tuple)) else ()
@@ -334,6 +339,7 @@ class Snapshot:
         """Whether a walk would pass through the same objects. It may meet equal ones if not."""
         return (
             self._tables_are_kept()
+            and self._read_modules() == self._classes_and_dicts
             and len(held := gc.get_referents(*self._holders)) == len(self._held)
             and all(map(operator.is_, held, self._held))
             and self._tensors_are_kept()

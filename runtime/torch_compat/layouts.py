@@ -1,4 +1,4 @@
-"""Reads the words in which CPython and PyTorch keep a dict's version and a tensor's form.
+"""Reads the words in which CPython and PyTorch keep a dict's version or a tensor's form.
 
 Each token streams the weights through the caches, so asking thousands of objects one by one waits
 for memory thousands of times, for a millisecond in all. One NumPy gather overlaps those waits.
@@ -48,6 +48,24 @@ def dict_versions(dicts: Sequence[dict[Any, Any]]) -> Callable[[], np.ndarray]:
     if _dicts_have_versions():
         return _gather(id(each) + _DICT_VERSION for each in dicts)
     return lambda: np.fromiter(map(guards.dict_version, dicts), np.uint64)
+
+
+@functools.cache
+def _module_layout() -> list[int] | None:
+    """The offsets of a module's pointers to its class and to its `__dict__`."""
+    sample = torch.nn.Module()
+    offsets = range(-4 * _WORD, _HEADER_WORDS * _WORD, _WORD)
+    pointers = id(type(sample)), id(vars(sample))
+    words = _gather(id(sample) + offset for offset in offsets)().tolist()
+    return [offsets[words.index(x)] for x in pointers] if set(pointers) <= set(words) else None
+
+
+def classes_and_dicts(modules: Sequence[torch.nn.Module]) -> Callable[[], bytes]:
+    """Reads which class and `__dict__` each module has. Keep all three alive."""
+    if offsets := _module_layout():
+        read = _gather(id(module) + offset for module in modules for offset in offsets)
+        return lambda: read().tobytes()
+    return lambda: np.array([(id(type(x)), id(vars(x))) for x in modules]).tobytes()
 
 
 def _unchanged(tensors: Sequence[torch.Tensor], pointer: int, last: int) -> Callable[[], bool]:
