@@ -19,7 +19,7 @@ from torch import nn
 import tvmcast
 
 SOURCE = """
-import contextvars, dataclasses, functools, os, threading
+import collections, contextvars, dataclasses, functools, os, threading
 import numpy as np, torch
 from torch import nn
 from torch.nn import functional as F
@@ -65,6 +65,7 @@ class Net(Base):
         self.config = {"head": {"gains": [1.0]}, "options": Options()}
         self.slotted, self.names, self.array = Slotted(), set(), np.ones(2)
         self.slotted.gain, self.number, self.plain = 1.0, torch.tensor(1.0), torch.randn(8)
+        self.order = collections.OrderedDict.fromkeys([2.0, 1.0])
         (self.scale, self.assign), self.log, self.is_logging = closing(), [], False
 
     @property
@@ -73,6 +74,7 @@ class Net(Base):
         gain *= self.config["options"].gain * self.slotted.gain * float(self.array[1])
         gain *= CONTEXT.get() * getattr(LOCAL, "gain", 1.0) * settings.gain
         gain *= float(os.environ.get("TVMCAST_TEST_GAIN", 1)) * getattr(self, "extra", 1.0)
+        gain *= getattr(closing, "gain", 1.0) * next(reversed(self.order))
         return gain * float(self.number) * (2.0 if "twice" in self.names else 1.0)
 
     def forward(self, ids):
@@ -216,6 +218,8 @@ CONTEXT.set(v)
 LOCAL.gain = v
 os.environ["TVMCAST_TEST_GAIN"] = str(v)
 helper.__defaults__ = (v,)
+closing.gain = v
+model.order.move_to_end(v)
 globals()["helper"] = lambda x, gain=v: x * gain
 helper.__code__ = (lambda x, gain=1.0: x * gain * 2).__code__
 import copy; globals()["model"] = copy.copy(model); globals()["model"].extra = v""".splitlines()

@@ -101,8 +101,9 @@ def test_an_overflow_names_its_op_and_the_override_that_cures_it(target, schedul
     policy.save(tmp_path / "policy.json")
     compiled = tvmcast.compile(model, (x,), target=target, precision=tmp_path / "policy.json")
     compiled.save(tmp_path / "model.tvmcast")
-    for each in (compiled, tvmcast.load(tmp_path / "model.tvmcast")):
-        with pytest.raises(OverflowError, match=f"float16 in mul at {__file__}") as raised:
+    loaded = tvmcast.load(tmp_path / "model.tvmcast")
+    for each, file in ((compiled, __file__), (loaded, "test_guarded_precision.py")):
+        with pytest.raises(OverflowError, match=f"float16 in mul at {file}") as raised:
             each(x * 1000)
         assert relative_error(each(x), model(x)) < 1e-2
         assert each(x * torch.inf).isnan().all(), "what was not finite before is no overflow"

@@ -6,6 +6,7 @@ import cProfile
 import functools
 import gc
 import itertools
+import logging
 import pickle
 import random
 import sys
@@ -317,3 +318,37 @@ def test_guards_hold_without_those_layouts(change, monkeypatch):
     monkeypatch.setattr(layouts, "_module_layout", lambda: None)
     monkeypatch.setattr(layouts, "_dicts_have_versions", lambda: False)
     assert differential_changes.compare([(change, 2.0, "words.weight", 3)]) == ["same"] * 2
+
+
+def equals(self, y):
+    return y * (1 + torch.equal(self.held, torch.ones(3)))
+
+
+@pytest.mark.parametrize(
+    ("step", "held", "change"),
+    [
+        (equals, torch.ones(3), lambda model: model.held.zero_()),
+        (lambda m, y: y * m.held.tolist()[1], torch.ones(3), lambda m: m.held.fill_(2)),
+        (
+            lambda m, y: y * (1 + (m.bias.grad is None)),
+            None,
+            lambda m: setattr(m.bias, "grad", m.bias * 1),
+        ),
+        (
+            lambda m, y: y * (1 + m.held.initial_seed() % 2),
+            torch.Generator().manual_seed(0),
+            lambda m: m.held.manual_seed(1),
+        ),
+        (
+            lambda m, y: y * (1 + m.held.isEnabledFor(10)),
+            logging.getLogger("live"),
+            lambda m: m.held.setLevel(10),
+        ),
+    ],
+)
+def test_state_that_only_a_call_shows_is_seen(step, held, change):
+    model, x = tvmcast.optimize(Running(step, held=held)), randn(3, 8)
+    before = model(x)
+    change(model)
+    assert_same(model(x), step(model, F.linear(x, model.weight, model.bias)))
+    assert not torch.equal(model(x), before)

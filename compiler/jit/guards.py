@@ -5,6 +5,7 @@ states are the same if their walks meet the same values. A walk takes millisecon
 first asks whether anything that the last one passed through has been written to at all.
 """
 
+import builtins
 import collections
 import contextvars
 import copyreg
@@ -12,6 +13,7 @@ import enum
 import functools
 import gc
 import io
+import logging
 import operator
 import os
 import sys
@@ -32,12 +34,13 @@ from tvmcast.compiler.frontends.torch.python_state import (
     is_users_class,
     is_users_module,
 )
-from tvmcast.compiler.frontends.torch.reads import Reads, is_installed
+from tvmcast.compiler.frontends.torch.reads import Reads, is_trusted
 from tvmcast.compiler.frontends.torch.structure import is_data
 from tvmcast.compiler.jit import writes
 from tvmcast.runtime.torch_compat import (
     FORWARD_HOOK_TABLES,
     HOOK_TABLES,
+    INTERNAL_PACKAGES,
     MEMBER_TABLES,
     function_modes,
     layouts,
@@ -64,11 +67,12 @@ _OPAQUE_PACKAGES = (
     "inspect",
     "logging",
     "pathlib",
-    "torch._",
-    "torch.fx.",
+    *INTERNAL_PACKAGES,
     "tvmcast",
     "typing",
 )
+_STOCK_BUILTINS = {name for name, x in vars(builtins).items() if callable(x)}
+"""Tracers patch some of these."""
 _BOUNDARY = (None,)
 
 Keys = Container[Any] | None
@@ -149,8 +153,10 @@ class Snapshot:
         for is_library in (False, True):
             self._keys = _Known(self._strings, self._seen) if is_library else None
             for table, names in list(reads.globals.values()):
-                if is_installed(table.get("__file__")) is is_library:
+                if is_trusted(table.get("__file__") or "") is is_library:
                     self._walk(self._table(table, frozenset(names)))
+        added = {name for _, names in reads.globals.values() for name in names} - _STOCK_BUILTINS
+        self._walk(self._table(vars(builtins), added))
         if self._summed > writes.MOST_EXPOSED:
             self.obstacle = f"it reads {self._summed:,} bytes of arrays, too many to check"
 
@@ -175,6 +181,9 @@ class Snapshot:
 
     def _table(self, table: dict[Any, Any], keys: Keys) -> tuple[Any, ...]:
         self._tables.append(table)
+        # `move_to_end` does not count as a write.
+        if isinstance(table, collections.OrderedDict) and len(table) > 1:
+            self._hold(table)
         self._contents.append((keys, entries := _entries(table, keys)))
         return entries
 
@@ -227,6 +236,8 @@ class Snapshot:
             return [kind, self._probe(lambda: _entries(vars(value), None))]
         if kind is contextvars.ContextVar:
             return [self._probe(lambda: value.get(None))]
+        if issubclass(kind, logging.Logger) and self._keys is None:
+            return [id(value), self._probe(value.getEffectiveLevel)]
         if kind is weakref.ref:
             return [value()]
         if is_memoised(value):
@@ -238,7 +249,7 @@ class Snapshot:
     def _in_object(self, value: Any) -> Sequence[object]:
         kind = type(value)
         is_module = issubclass(kind, torch.nn.Module)
-        is_opaque = issubclass(kind, _OPAQUE) or kind.__module__.startswith(_OPAQUE_PACKAGES)
+        is_opaque = issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_OPAQUE_PACKAGES)
         slots = copyreg._slotnames(kind)  # type: ignore[attr-defined]
         fields = kind.__dictoffset__ and not issubclass(kind, tuple) and vars(value)
         has_parts = fields != 0 or slots or issubclass(kind, (*_SEQUENCES, dict, tuple))
@@ -297,14 +308,16 @@ class Snapshot:
         if is_users or module.__name__.partition(".")[0] not in sys.stdlib_module_names:
             return [id(module), *entries]
         # Its functions may be patched. Its tables, such as `sys.modules`, change all the time.
-        return [id(module), *(x if type(x) in _PLAIN else id(x) for x in entries)]
+        return [id(module), *(x if type(x) in _PLAIN or x is sys.argv else id(x) for x in entries)]
 
     def _in_function(self, function: types.FunctionType) -> Sequence[object]:
         code, wrapped = function.__code__, vars(function).get("__wrapped__")
-        if code not in self._reads.code:
-            return [id(function), wrapped]
-        if is_installed(code.co_filename):
-            return [id(function), *gc.get_referents(*function.__closure__ or ())]
+        has_run = code in self._reads.code
+        if is_trusted(code.co_filename):
+            cells = function.__closure__ if has_run else None
+            return [id(function), wrapped, *gc.get_referents(*cells or ())]
+        if not has_run:
+            return [id(function), wrapped, *self._table(vars(function), self._names)]
         self._hold(function)
         parts = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
         return [id(function), id(code), *parts]

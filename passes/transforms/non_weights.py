@@ -101,8 +101,15 @@ class Flows:
 
     def _masks(self) -> set[Node]:
         stored = {node for node in self._nodes if node.op == "weight"}
+        # What such a layer adds to its product is its bias.
+        weighted = {
+            node.origin.node
+            for node in self._nodes
+            if node.op in _PRODUCTS and any(_unmoved(x).op == "weight" for x in node.args[:2])
+        }
         for node in self._nodes:
-            carries = node.op in CARRIES_MASKS or node in self._static
+            is_carried = node.op in CARRIES_MASKS and node.origin.node not in weighted
+            carries = is_carried or node in self._static
             if carries and not stored.isdisjoint(sources(node)):
                 stored.add(node)
         found = {x for node in self._nodes for x in _masks_of(node) if x in stored}

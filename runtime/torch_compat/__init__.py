@@ -18,6 +18,8 @@ from torch.utils._device import DeviceContext
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBase", "pytree"]
 
+INTERNAL_PACKAGES = ("torch._", "torch.fx.")
+"""Their objects fill caches as they are used, and hold nothing of a model's."""
 _TRACED_CALL = "module_call_wrapper"
 """What stands for `Module.__call__` while any thread traces."""
 

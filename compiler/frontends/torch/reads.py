@@ -24,7 +24,8 @@ _TRACER = ("/sympy/", "/mpmath/", "/numpy/", "/typing_extensions.py")
 _TRUSTED = ("/torch/", "/transformers/")
 """These keep nothing but tensors in a caller's containers, and only log."""
 _OUTSIDE = {"_io", "_queue", "_random", "_socket", "io", "posix", "random", "time"}
-_CLOCKS_AND_TERMINAL = {"datetime.now", "datetime.today", "date.today", "input", "print"}
+_STATEFUL = ("datetime.now", "datetime.today", "date.today", "input", "print", "Generator.")
+_SETTINGS = ("_get_", "get_")
 _MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_num_threads)
 _MUTATORS = (
     "add append appendleft clear delattr discard extend extendleft heappop heappush heappushpop "
@@ -46,7 +47,7 @@ def _is_standard(file: str) -> bool:
     return file.startswith(_STANDARD) and not file.startswith(_PACKAGES)
 
 
-def _is_trusted(file: str) -> bool:
+def is_trusted(file: str) -> bool:
     return is_installed(file) and any(part in file for part in _TRUSTED)
 
 
@@ -104,8 +105,17 @@ def _callers_line(frame: FrameType | None) -> str | None:
     while frame and _is_standard(frame.f_code.co_filename):
         frame = frame.f_back
     file = frame.f_code.co_filename if frame else ""
-    is_own = _is_models(file) and not _is_trusted(file)
+    is_own = _is_models(file) and not is_trusted(file)
     return f"{file}:{frame.f_lineno}" if frame and is_own else None
+
+
+def _asked_by_model(frame: FrameType) -> bool:
+    """Whether this code is the model's own, or a wrapper of PyTorch's that the model called."""
+    for caller in (frame, frame.f_back):
+        file = caller.f_code.co_filename if caller else ""
+        if _is_models(file):
+            return not is_trusted(file)
+    return False
 
 
 class Reads:
@@ -151,7 +161,7 @@ class Reads:
         self._stored |= names.stored
         _, used = self.globals.setdefault(id(frame.f_globals), (frame.f_globals, set()))
         used |= names.globals
-        if not _is_trusted(file):
+        if not is_trusted(file):
             self._mutates |= names.mutates
             names_a_base = not names.all.isdisjoint(("object", "Module"))
             self.bypasses_modules |= names_a_base and "__setattr__" in names.all
@@ -159,17 +169,24 @@ class Reads:
             self.users_names |= names.all
             self.imported |= names.imported
 
+    def note_unguarded(self, what: str, frame: FrameType) -> None:
+        if self.refuses_effects and (line := _callers_line(frame)):
+            self.effect = f"{what} ({line}), which must happen on every call"
+            raise HasEffects(self.effect)
+
     def _note_builtin(self, frame: FrameType, function: Any) -> None:
         owner = getattr(function, "__self__", None)
         package = getattr(function, "__module__", None) or type(owner).__module__
         name = getattr(function, "__qualname__", "")
-        if package in _OUTSIDE or name in _CLOCKS_AND_TERMINAL:
-            if self.refuses_effects and (line := _callers_line(frame)):
-                self.effect = f"it calls {name} ({line}), which must happen on every call"
-                raise HasEffects(self.effect)
+        if package in _OUTSIDE or name.startswith(_STATEFUL):
+            self.note_unguarded(f"it calls {name}", frame)
+        elif package == "torch._C" and name.startswith(_SETTINGS) and function not in _MODES:
+            if _asked_by_model(frame):
+                with contextlib.suppress(TypeError):
+                    self.modes[function] = function()
         elif _is_models(file := frame.f_code.co_filename):
             self.names.add(name)
-            if function in _MODES and not _is_trusted(file):
+            if function in _MODES and not is_trusted(file):
                 self.modes[function] = function()
 
     def _note(self, frame: FrameType, event: str, argument: object) -> None:

@@ -29,7 +29,7 @@ _DROPOUT_FUNCTIONS = {
     if hasattr(space, name)
 }
 _VIEW_OR_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as", "to"}
-_READ_VALUES = {"__array__", "__dlpack__", "numpy", "tolist"}
+_READ_VALUES = {"__array__", "__contains__", "__dlpack__", "allclose", "equal", "numpy", "tolist"}
 _READ_OFFSETS = {
     "as_strided",
     "as_strided_",
@@ -45,6 +45,7 @@ _GO_BETWEENS = {
     "_tensor_min_max",
     "__bool__",
     "__torch_function__",
+    "_watched",
     "handle_torch_function",
 }
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -139,8 +140,11 @@ class Watch(TorchFunctionMode):
 
     def _watched(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _READ_VALUES and not isinstance(args[0], FakeTensor):
-            self._reads.by_value.append(args[0])
+        if name in _READ_VALUES:
+            tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+            self._reads.by_value += (x for x in tensors if not isinstance(x, FakeTensor))
+        if name == "__get__" and function.__self__.__name__ == "grad":
+            self._reads.note_unguarded("it reads a gradient", sys._getframe(2))
         if name == "__set__" and function.__self__.__name__ == "data":
             self.new_data[id(args[0])] = args[0], self.current(args[1]).detach()
             return None
