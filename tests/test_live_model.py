@@ -352,3 +352,21 @@ def test_state_that_only_a_call_shows_is_seen(step, held, change):
     change(model)
     assert_same(model(x), step(model, F.linear(x, model.weight, model.bias)))
     assert not torch.equal(model(x), before)
+
+
+class Lazy(dict):
+    """As transformers' registries are, whose entries are imported when they are listed."""
+
+    def keys(self):
+        raise ImportError("an entry needs a package that is missing")
+
+    items = values = __iter__ = keys
+
+
+def test_a_dict_of_a_class_that_cannot_be_listed_is_guarded():
+    model = tvmcast.optimize(Running(lambda m, y: y * m.held["gain"], held=Lazy(gain=2.0)))
+    x = randn(3, 8)
+    for gain in (2.0, 3.0):
+        model.held["gain"] = gain
+        assert_same(model(x), F.linear(x, model.weight, model.bias) * gain)
+    assert not fallbacks()

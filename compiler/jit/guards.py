@@ -33,6 +33,7 @@ from tvmcast.compiler.frontends.torch.python_state import (
     is_same,
     is_users_class,
     is_users_module,
+    stock_kind,
 )
 from tvmcast.compiler.frontends.torch.reads import Reads, is_trusted
 from tvmcast.compiler.frontends.torch.structure import is_data
@@ -80,7 +81,8 @@ Keys = Container[Any] | None
 
 def _entries(table: dict[Any, Any], keys: Keys) -> tuple[Any, ...]:
     """Keys and values in turn. What tvmcast has put in a model stands for what it replaced."""
-    pairs = [pair for pair in list(table.items()) if keys is None or pair[0] in keys]
+    items = list(stock_kind(table).items(table))
+    pairs = [pair for pair in items if keys is None or pair[0] in keys]
     own = ((key, x.replaced if isinstance(x, Ours) else x, x) for key, x in pairs)
     return tuple(y for key, x, held in own if x is not None or held is None for y in (key, x))
 

@@ -6,7 +6,6 @@ A trace records only tensor ops, so whatever `forward` changes here has to be fo
 import collections
 import functools
 import io
-import operator
 import pickle
 import random
 import sys
@@ -63,12 +62,22 @@ class Change(NamedTuple):
     new: Any
 
 
+def stock_kind(entries: dict[Any, Any]) -> Any:
+    """The built-in class of a dict. A subclass's own methods may import, download or raise."""
+    kinds = (collections.OrderedDict, dict, type(entries))
+    return next(kind for kind in kinds if isinstance(entries, kind))
+
+
 def _in_dict(entries: Any, path: Callable[[Any], str], keys: set[str] | None = None) -> Place:
+    kind = stock_kind(entries)
+
     def read() -> Contents:
-        return dict(entries) if keys is None else {k: entries[k] for k in keys if k in entries}
+        if keys is None:
+            return dict(kind.items(entries))
+        return {key: entries[key] for key in keys if key in entries}
 
     def put(key: Hashable, value: object) -> None:
-        entries.pop(key) if value is ABSENT else operator.setitem(entries, key, value)
+        kind.__delitem__(entries, key) if value is ABSENT else kind.__setitem__(entries, key, value)
 
     return Place(path, read, put)
 

@@ -39,12 +39,17 @@ class HasEffects(CaptureError):
     """A call does something that a graph would not do again."""
 
 
+def _is_packaged(file: str) -> bool:
+    # A .pth file or PYTHONPATH can add another environment's packages.
+    return file.startswith(_PACKAGES) or "/site-packages/" in file or "/dist-packages/" in file
+
+
 def is_installed(file: str | None) -> bool:
-    return (file or "").startswith((*_PACKAGES, *_STANDARD))
+    return bool(file and (_is_packaged(file) or file.startswith(_STANDARD)))
 
 
 def _is_standard(file: str) -> bool:
-    return file.startswith(_STANDARD) and not file.startswith(_PACKAGES)
+    return file.startswith(_STANDARD) and not _is_packaged(file)
 
 
 def is_trusted(file: str) -> bool:
