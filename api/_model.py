@@ -63,7 +63,7 @@ class CompiledModel(Model):
             raise ArgumentError(
                 f"unknown stage {stage!r}; the valid ones are {', '.join(pipeline.STAGES)}"
             )
-        return self._stages["main"].module(stage).clone()
+        return self._stages["main"].module(stage)
 
     def source(self, stage: str) -> str:
         """A stage as text: "aten", "relax", "autocast", "optimized", "fused", "tir" or "asm"."""

@@ -14,7 +14,7 @@ import tvm
 from tvmcast.compiler.backends import support
 from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.progress import Progress
-from tvmcast.passes.ir.relax_io import Functions
+from tvmcast.passes.ir.graph import Functions
 from tvmcast.runtime.artifact import cache, manifest
 from tvmcast.runtime.artifact.container import Contents
 from tvmcast.runtime.core import metrics

@@ -1,4 +1,4 @@
-"""The one pipeline: a lowered graph in, a built function out. Each step is a TVM pass."""
+"""The one pipeline: a lowered graph in, a built function out."""
 
 import functools
 import os
@@ -12,8 +12,7 @@ from tvmcast.compiler import builds
 from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir import graph_json, relax_io
-from tvmcast.passes.ir.graph import Graph
-from tvmcast.passes.ir.relax_io import Functions, function_pass, module_pass
+from tvmcast.passes.ir.graph import Functions, Graph, Transform, function_pass
 from tvmcast.passes.ir.verifier import verify
 from tvmcast.passes.transforms.attention import fuse_attention
 from tvmcast.passes.transforms.autocast import Precision, autocast
@@ -28,7 +27,9 @@ from tvmcast.runtime.execution.weights import Executable, Identity
 STAGES = ("relax", "autocast", "optimized", "fused")
 
 
-def steps(target: Target, precision: Precision, users: Sequence[Pass]) -> dict[str, list[Pass]]:
+def steps(
+    target: Target, precision: Precision, users: Sequence[Pass]
+) -> dict[str, list[Transform | Pass]]:
     """The passes that lead to each stage from the one before."""
     return {
         "autocast": [
@@ -43,11 +44,11 @@ def steps(target: Target, precision: Precision, users: Sequence[Pass]) -> dict[s
             function_pass("choose_layouts", choose_layouts),
             function_pass("fold_channel_scales", fold_channel_scales),
             *target.passes(),
-            module_pass(
+            Transform(
                 "move_weight_work_out", lambda functions: split_prepare(simplify(functions["main"]))
             ),
         ],
-        "fused": [module_pass("fuse_kernels", fuse)],
+        "fused": [Transform("fuse_kernels", fuse)],
     }
 
 
@@ -60,15 +61,27 @@ def _signature(functions: Functions) -> object:
     return main and [[node.types for node in nodes] for nodes in (main.params, main.results)]
 
 
-def _after_users_pass(step: Pass, module: tvm.IRModule) -> tvm.IRModule:
-    """The module after the pass, checked, and in our ops alone. The pass may edit its own copy."""
-    before = relax_io.read(module)
-    after = relax_io.read(tvm.relax.transform.Normalize()(step(module.clone())))
+def _after_users_pass(step: Pass, before: Functions) -> Functions:
+    """The functions after the pass, checked, and in our ops alone."""
+    after = relax_io.read(tvm.relax.transform.Normalize()(step(relax_io.write(before))))
     if _signature(after) != _signature(before):
         raise PassError(f"the pass {step.info.name} changed what main takes or returns")
     main = Graph(after["main"].params, after["main"].results, before["main"].attrs)
     verify({"main": main}, step.info.name)
-    return relax_io.write({"main": main})
+    return {"main": main}
+
+
+def _after(step: Transform | Pass, before: Functions) -> Functions:
+    """Relax is slow to write, so a step of ours runs as a TVM pass only for an instrument."""
+    if not isinstance(step, Transform):
+        return _after_users_pass(step, before)
+    if tvm.transform.PassContext.current().instruments:
+        after = relax_io.read(relax_io.as_tvm_pass(step)(relax_io.write(before)))
+    else:
+        after = step.apply(before)
+    if _is_verifying():
+        verify(after, f"tvmcast.{step.name}")
+    return after
 
 
 class Stages:
@@ -79,42 +92,32 @@ class Stages:
     ) -> None:
         self.lowered, self.precision, self.target, self.users = lowered, precision, target, users
         self._steps = steps(target, precision, users)
-        self._known: dict[str, tuple[tvm.IRModule, Functions]] = {}
+        self._known: dict[str, Functions] = {"relax": {"main": lowered}}
         self._built: dict[str, Executable] = {}
-        self.assume("relax", {"main": lowered})
 
     def assume(self, stage: str, functions: Functions) -> None:
-        self._known[stage] = relax_io.write(functions), functions
-
-    def _after(self, step: Pass, module: tvm.IRModule) -> tvm.IRModule:
-        module = (
-            _after_users_pass(step, module) if any(step is x for x in self.users) else step(module)
-        )
-        if _is_verifying():
-            verify(relax_io.read(module), step.info.name)
-            tvm.relax.analysis.well_formed(module)
-        return module
-
-    def module(self, stage: str) -> tvm.IRModule:
-        if stage not in self._known:
-            module = self.module(STAGES[STAGES.index(stage) - 1])
-            for step in self._steps[stage]:
-                module = self._after(step, module)
-            self._known[stage] = module, relax_io.read(module)
-        return self._known[stage][0]
+        self._known[stage] = functions
 
     def functions(self, stage: str) -> Functions:
-        self.module(stage)
-        return self._known[stage][1]
+        if stage not in self._known:
+            functions = self.functions(STAGES[STAGES.index(stage) - 1])
+            for step in self._steps[stage]:
+                functions = _after(step, functions)
+            self._known[stage] = functions
+            if _is_verifying():
+                tvm.relax.analysis.well_formed(self.module(stage))
+        return self._known[stage]
+
+    def module(self, stage: str) -> tvm.IRModule:
+        return relax_io.write(self.functions(stage))
 
     def history(self) -> dict[str, Graph]:
         """`main` as it was lowered, and after each pass."""
-        module, graphs = self.module("relax"), {"lower": self.lowered}
+        functions, graphs = self._known["relax"], {"lower": self.lowered}
         for step in (step for each in self._steps.values() for step in each):
-            module = self._after(step, module)
-            graphs[step.info.name.removeprefix("tvmcast.").replace("_", " ")] = relax_io.read(
-                module
-            )["main"]
+            functions = _after(step, functions)
+            name = step.name if isinstance(step, Transform) else step.info.name
+            graphs[name.replace("_", " ")] = functions["main"]
         return graphs
 
     def build(self, target: Target, progress: Progress) -> Executable:

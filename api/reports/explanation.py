@@ -58,7 +58,7 @@ class Explanation:
     """Each op's precision and the reason for it, the kernels, and the memory that they use."""
 
     def __init__(self, stages: Stages, plan: Plan) -> None:
-        stages.module("autocast")
+        stages.functions("autocast")
         self._stages, self._precision = stages, stages.precision
         self.target = stages.target.name
         self.ops = tuple(self._precision.decisions)

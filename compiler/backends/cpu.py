@@ -13,6 +13,7 @@ from tvm import tirx
 from tvm.target import codegen
 
 from tvmcast.compiler.backends import linker, llvm, support
+from tvmcast.compiler.backends.bytecode import bytecode
 from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.codegen.cpu.exact import multiply_bytes
@@ -21,8 +22,7 @@ from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.codegen.cpu.packing import pack
 from tvmcast.passes.codegen.cpu.schedule import schedule
-from tvmcast.passes.ir.graph import Graph
-from tvmcast.passes.ir.relax_io import function_pass
+from tvmcast.passes.ir.graph import Graph, Transform, function_pass
 from tvmcast.passes.transforms.memory import plan_memory
 from tvmcast.passes.transforms.quantize import quantize
 from tvmcast.runtime.core.cores import usable_cores
@@ -92,7 +92,7 @@ class CpuTarget(Target):
     def with_tiles_of(self, machine: Machine) -> "CpuTarget":
         return replace(self, machine=replace(machine, cores=self.machine.cores))
 
-    def passes(self) -> list[tvm.transform.Pass]:
+    def passes(self) -> list[Transform]:
         return [
             function_pass(
                 "quantize",
@@ -120,7 +120,7 @@ class CpuTarget(Target):
         kernels = llvm.build_kernels(scheduled, self.tvm_target, in_memory, progress.advance)
         parallel = {name for name, kernel in zip(graphs, kernels) if kernel.is_parallel}
         plans = {name: plan_memory(fused[name], graphs, parallel) for name in _ENTRIES}
-        program, code = llvm.bytecode(plans), [kernel.code for kernel in kernels]
+        program, code = bytecode(plans), [kernel.code for kernel in kernels]
         if in_memory:
             for module in code:
                 program.import_module(module)

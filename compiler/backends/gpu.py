@@ -29,8 +29,7 @@ from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.codegen.gpu import packing
 from tvmcast.passes.codegen.gpu.machine import Gpu
 from tvmcast.passes.codegen.gpu.schedule import schedule
-from tvmcast.passes.ir.graph import Graph
-from tvmcast.passes.ir.relax_io import function_pass
+from tvmcast.passes.ir.graph import Graph, Transform, function_pass
 from tvmcast.passes.ir.table import OPS
 from tvmcast.passes.transforms.memory import plan_memory
 from tvmcast.passes.transforms.quantize import quantize
@@ -151,7 +150,7 @@ class GpuTarget(Target):
         if dtype == "bfloat16" and not self.gpu.has_bfloat16:
             raise TargetError(f"{self.name} has no bfloat16, which came with sm_80; use float16")
 
-    def passes(self) -> list[tvm.transform.Pass]:
+    def passes(self) -> list[Transform]:
         on_weights = functools.partial(host_packing.pack, machine=self.machine, only_static=True)
         return [
             function_pass("quantize", lambda graph: quantize(graph, packing.GpuKernels())),

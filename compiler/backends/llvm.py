@@ -1,4 +1,4 @@
-"""Builds scheduled kernels with LLVM, and the Relax VM bytecode that calls them."""
+"""Builds scheduled kernels with LLVM."""
 
 import errno
 import os
@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import tirx
 from tvm.target import Target
 
 from tvmcast.runtime.core.cores import usable_cores
-from tvmcast.runtime.execution.plan import Plan
 
 _CACHED_KERNELS = 4096
 _MOST_BUILDERS = 8
@@ -99,13 +98,3 @@ def build_kernels(
         while len(_built) > _CACHED_KERNELS:
             _built.popitem(last=False)
     return [built[key] for key in kernels]
-
-
-def bytecode(plans: Mapping[str, Plan]) -> tvm_ffi.Module:
-    builder = relax.ExecBuilder()
-    for name, plan in plans.items():
-        with builder.function(name, num_inputs=1):
-            for number, (kernel, positions) in enumerate(plan.calls):
-                builder.emit_call(kernel, [builder.r(0), *map(builder.imm, (number, *positions))])
-            builder.emit_ret(builder.r(0))
-    return builder.get().mod

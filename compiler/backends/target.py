@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.codegen.cpu.machine import Machine
-from tvmcast.passes.ir.graph import Graph
+from tvmcast.passes.ir.graph import Graph, Transform
 from tvmcast.runtime.errors import TargetError
 from tvmcast.runtime.execution.weights import Executable
 from tvmcast.runtime.policy import Policy
@@ -56,7 +56,7 @@ class Target(abc.ABC):
         """What to install in order to save its code, if anything."""
 
     @abc.abstractmethod
-    def passes(self) -> list[tvm.transform.Pass]:
+    def passes(self) -> list[Transform]:
         """The passes that rewrite the heavy ops into the forms that its kernels take."""
 
     @abc.abstractmethod

@@ -140,7 +140,19 @@ class Graph:
         return self.map(lambda node, args: rewriter.settle(node.with_args(*args)))
 
 
+Functions = Mapping[str, Graph]
 Rule = Callable[[Node], Node | None]
+
+
+class Transform(NamedTuple):
+    """One of our passes."""
+
+    name: str
+    apply: Callable[[Functions], Functions]
+
+
+def function_pass(name: str, transform: Callable[[Graph], Graph]) -> Transform:
+    return Transform(name, lambda graphs: {key: transform(graph) for key, graph in graphs.items()})
 
 
 class _Rewriter:

@@ -11,14 +11,20 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from tvmcast.passes.ir import stock_ops
-from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node, TensorType, coming_from
+from tvmcast.passes.ir.graph import (
+    PARAMETERS,
+    Functions,
+    Graph,
+    Node,
+    TensorType,
+    Transform,
+    coming_from,
+)
 from tvmcast.passes.ir.ops import item
 from tvmcast.passes.ir.table import OPS, OpDef
 from tvmcast.runtime.core.origin import Origin
 from tvmcast.runtime.core.symbolic import BINARY, Atom, Binary, Size, Symbol, map_sizes, terms
 from tvmcast.runtime.errors import PassError, PolicyError
-
-Functions = Mapping[str, Graph]
 
 # TVM prints the ops under this prefix as `R.tvmcast.add(x, y)`.
 _PREFIX = "relax.tvmcast."
@@ -267,16 +273,10 @@ for _kind in (KeyboardInterrupt, PassError, PolicyError):
     tvm_ffi.register_error(_kind)
 
 
-def module_pass(name: str, transform: Callable[[Functions], Functions]) -> tvm.transform.Pass:
+def as_tvm_pass(transform: Transform) -> tvm.transform.Pass:
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         before = read(module)
-        after = transform(before)
+        after = transform.apply(before)
         return module if after == before else write(after)
 
-    return tvm.transform.module_pass(run, opt_level=0, name=f"tvmcast.{name}")
-
-
-def function_pass(name: str, transform: Callable[[Graph], Graph]) -> tvm.transform.Pass:
-    return module_pass(
-        name, lambda graphs: {key: transform(graph) for key, graph in graphs.items()}
-    )
+    return tvm.transform.module_pass(run, opt_level=0, name=f"tvmcast.{transform.name}")
