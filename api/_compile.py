@@ -15,9 +15,9 @@ from tvmcast._model import CompiledModel
 from tvmcast.compiler import pipeline
 from tvmcast.compiler.backends import targets
 from tvmcast.compiler.backends.target import Target
-from tvmcast.compiler.frontends.torch.calling import key_of
+from tvmcast.compiler.frontends.torch.capture.calling import key_of
+from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
-from tvmcast.compiler.frontends.torch.tracing import AnyModel, Traced
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.errors import ArgumentError

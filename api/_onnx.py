@@ -18,8 +18,8 @@ from tvmcast.compiler.frontends.onnx.cutting import Part
 from tvmcast.compiler.frontends.onnx.graph import Declared, Graph
 from tvmcast.compiler.frontends.onnx.module import as_module
 from tvmcast.compiler.frontends.onnx.values import torch_dtype
-from tvmcast.compiler.frontends.torch.examples import PerTensor, Varying
-from tvmcast.compiler.frontends.torch.tracing import Traced
+from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.capture.tracing import Traced
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.artifact import container, scripts
 from tvmcast.runtime.core.symbolic import evaluate

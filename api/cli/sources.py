@@ -16,7 +16,7 @@ import torch
 
 from tvmcast._compile import is_onnx, is_pretrained
 from tvmcast.cli import tensor_files
-from tvmcast.compiler.frontends.torch.structure import parameter_names
+from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arguments import ParameterNames

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from tvmcast.compiler.frontends.torch.calling import key_of
-from tvmcast.compiler.frontends.torch.capture import Captured
+from tvmcast.compiler.frontends.torch.capture.calling import key_of
+from tvmcast.compiler.frontends.torch.capture.exporting import Captured
 from tvmcast.compiler.frontends.torch.lowering.origins import op_name
 from tvmcast.fitting.numerics import magnitude
 from tvmcast.passes.transforms.autocast import MASK_THRESHOLD

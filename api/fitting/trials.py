@@ -11,9 +11,9 @@ import torch
 
 from tvmcast._compile import build, trace
 from tvmcast.compiler.backends.cpu import host
-from tvmcast.compiler.frontends.torch import structure
-from tvmcast.compiler.frontends.torch.structure import as_tensor
-from tvmcast.compiler.frontends.torch.tracing import AnyModel, Traced
+from tvmcast.compiler.frontends.torch.capture import structure
+from tvmcast.compiler.frontends.torch.capture.structure import as_tensor
+from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.progress import Progress
 from tvmcast.fitting.numerics import copied, relative_error
 from tvmcast.runtime.core.trials import Trial

@@ -9,8 +9,8 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from tvmcast.compiler.frontends.torch.examples import PerTensor, Varying
-from tvmcast.compiler.frontends.torch.tracing import Traced
+from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.capture.tracing import Traced
 from tvmcast.compiler.progress import Progress
 from tvmcast.huggingface import caches, inputs, rope, steps
 from tvmcast.huggingface.caches import Layout

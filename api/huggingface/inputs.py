@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.image_processing_base import ImageProcessingMixin
 
-from tvmcast.compiler.frontends.torch.examples import Dims, PerTensor, Varying
+from tvmcast.compiler.frontends.torch.capture.examples import Dims, PerTensor, Varying
 from tvmcast.runtime.errors import ArgumentError
 
 _TOKENS, _USUAL_SIDE, _ONE_SECOND = 8, 224, 16000

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tvmcast.compiler.frontends.torch.examples import PerTensor, Varying
-from tvmcast.compiler.frontends.torch.reads import HasEffects, Reads
-from tvmcast.compiler.frontends.torch.rehearsal import rehearsal
+from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
+from tvmcast.compiler.frontends.torch.capture.rehearsal import rehearsal
 from tvmcast.huggingface import caches
 from tvmcast.huggingface.caches import Layout, Shadow
 from tvmcast.optimizing.forward import in_pytorch

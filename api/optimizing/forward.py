@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from tvmcast.compiler.frontends.torch.python_state import Ours
-from tvmcast.compiler.frontends.torch.structure import parameter_names
+from tvmcast.compiler.frontends.torch.capture.python_state import Ours
+from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
 from tvmcast.optimizing import calls
 from tvmcast.optimizing.kinds import ForPyTorch, NotOneGraph
 from tvmcast.optimizing.states import States

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tvmcast.compiler.frontends.torch import structure
-from tvmcast.compiler.frontends.torch.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.capture import structure
+from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
 from tvmcast.runtime.execution.model import Shapes

@@ -11,12 +11,12 @@ import torch
 from tvmcast._compile import on_host
 from tvmcast.compiler import pipeline
 from tvmcast.compiler.backends.cpu import host
-from tvmcast.compiler.frontends.torch.capture import DependsOnValues
-from tvmcast.compiler.frontends.torch.examples import PerTensor
-from tvmcast.compiler.frontends.torch.python_state import PythonState
-from tvmcast.compiler.frontends.torch.reads import HasEffects, Reads
-from tvmcast.compiler.frontends.torch.structure import compiled_in
-from tvmcast.compiler.frontends.torch.tracing import Traced
+from tvmcast.compiler.frontends.torch.capture.examples import PerTensor
+from tvmcast.compiler.frontends.torch.capture.exporting import DependsOnValues
+from tvmcast.compiler.frontends.torch.capture.python_state import PythonState
+from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
+from tvmcast.compiler.frontends.torch.capture.structure import compiled_in
+from tvmcast.compiler.frontends.torch.capture.tracing import Traced
 from tvmcast.compiler.jit import writes
 from tvmcast.compiler.jit.guards import Guard
 from tvmcast.compiler.progress import Progress

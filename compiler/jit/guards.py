@@ -27,7 +27,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tvmcast.compiler.frontends.torch.python_state import (
+from tvmcast.compiler.frontends.torch.capture.python_state import (
     Ours,
     is_memoised,
     is_same,
@@ -35,8 +35,8 @@ from tvmcast.compiler.frontends.torch.python_state import (
     is_users_module,
     stock_kind,
 )
-from tvmcast.compiler.frontends.torch.reads import Reads, is_trusted
-from tvmcast.compiler.frontends.torch.structure import is_data
+from tvmcast.compiler.frontends.torch.capture.reads import Reads, is_trusted
+from tvmcast.compiler.frontends.torch.capture.structure import is_data
 from tvmcast.compiler.jit import writes
 from tvmcast.runtime.torch_compat import (
     FORWARD_HOOK_TABLES,

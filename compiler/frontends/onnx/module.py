@@ -23,7 +23,7 @@ from tvmcast.compiler.frontends.onnx.values import (
     shared_with,
     torch_dtype,
 )
-from tvmcast.compiler.frontends.torch.capture import as_module_named
+from tvmcast.compiler.frontends.torch.capture.exporting import as_module_named
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
 from tvmcast.runtime.errors import ArgumentError, CaptureError, TvmcastError, UnsupportedOpError
 from tvmcast.runtime.execution.arguments import ParameterNames

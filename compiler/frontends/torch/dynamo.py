@@ -18,11 +18,11 @@ from tvmcast.compiler.backends import targets
 from tvmcast.compiler.backends.gpu import GpuTarget
 from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.frontends.torch import partition
+from tvmcast.compiler.frontends.torch.capture.watching import idle_dropout_input
 from tvmcast.compiler.frontends.torch.cpu_device import ON_HOST, lowered, weight_sources
 from tvmcast.compiler.frontends.torch.lowering import origins, regions
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for, require_floats
 from tvmcast.compiler.frontends.torch.sizes import Unsupported, size_of
-from tvmcast.compiler.frontends.torch.watching import idle_dropout_input
 from tvmcast.compiler.pipeline import Stages, compile_function
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir import ops

@@ -17,10 +17,11 @@ from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from tvmcast.compiler.frontends.torch import sizes, structure
-from tvmcast.compiler.frontends.torch.calling import Call, Stored, TensorKey, key_of
-from tvmcast.compiler.frontends.torch.examples import Example, for_export, size_names
-from tvmcast.compiler.frontends.torch.functional import functional, written_rows
+from tvmcast.compiler.frontends.torch import sizes
+from tvmcast.compiler.frontends.torch.capture import structure
+from tvmcast.compiler.frontends.torch.capture.calling import Call, Stored, TensorKey, key_of
+from tvmcast.compiler.frontends.torch.capture.examples import Example, for_export, size_names
+from tvmcast.compiler.frontends.torch.capture.functional import functional, written_rows
 from tvmcast.compiler.frontends.torch.lowering import origins
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.errors import CaptureError, TvmcastError, UnsupportedOpError

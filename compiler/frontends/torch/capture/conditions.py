@@ -16,7 +16,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tvmcast.compiler.frontends.torch import sizes
-from tvmcast.compiler.frontends.torch.capture import Captured, tracing
+from tvmcast.compiler.frontends.torch.capture.exporting import Captured, tracing
 from tvmcast.compiler.frontends.torch.lowering.origins import origin_of
 from tvmcast.compiler.frontends.torch.lowering.scalars import SYMBOLIC
 from tvmcast.passes.ir.graph import Graph

@@ -10,12 +10,19 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tvmcast.compiler.frontends.torch import capture, conditions, probes, sizes, structure
-from tvmcast.compiler.frontends.torch.calling import Call, Stored, TensorKey, key_of, require_apart
-from tvmcast.compiler.frontends.torch.capture import Captured
-from tvmcast.compiler.frontends.torch.examples import Example, examples_of
+from tvmcast.compiler.frontends.torch import sizes
+from tvmcast.compiler.frontends.torch.capture import conditions, exporting, probes, structure
+from tvmcast.compiler.frontends.torch.capture.calling import (
+    Call,
+    Stored,
+    TensorKey,
+    key_of,
+    require_apart,
+)
+from tvmcast.compiler.frontends.torch.capture.examples import Example, examples_of
+from tvmcast.compiler.frontends.torch.capture.exporting import Captured
+from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
 from tvmcast.compiler.frontends.torch.lowering.driver import Lowered, lower
-from tvmcast.compiler.frontends.torch.reads import HasEffects, Reads
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.core.symbolic import Size, Symbol, evaluate, substitute
 from tvmcast.runtime.errors import ArgumentError, TvmcastError
@@ -147,9 +154,9 @@ class Traced:
         if isinstance(model, ExportedProgram):
             if dynamic_shapes is not None:
                 raise ArgumentError("an ExportedProgram's shapes are fixed by torch.export.export")
-            self.arguments = capture.arguments_of_program(model)
+            self.arguments = exporting.arguments_of_program(model)
         else:
-            capture.require_unquantised(model)
+            exporting.require_unquantised(model)
             entry = model.forward if isinstance(model, torch.nn.Module) else model
             self.arguments = structure.arguments_of(structure.parameter_names(entry), args, kwargs)
             self._new_call = functools.partial(
@@ -162,16 +169,16 @@ class Traced:
         self.functions: dict[str, TracedFunction] = {}
         self._traces: dict[str, _Trace] = {}
         if isinstance(model, ExportedProgram):
-            self._add("main", _Trace(capture.capture_program(model, examples)), progress)
+            self._add("main", _Trace(exporting.capture_program(model, examples)), progress)
         else:
             self._add("main", self._trace(examples), progress)
             self._add_small_sizes(examples, progress)
         self.example_shapes = tuple(tuple(tensor.shape) for tensor in tensors)
 
     def _trace(self, examples: Sequence[Example]) -> _Trace:
-        with capture.tracing():
+        with exporting.tracing():
             call = self._new_call()
-            captured = capture.capture(call, examples)
+            captured = exporting.capture(call, examples)
             changed = [*call.changed, *(x.path for x, _ in captured.written_state.values())]
             if self._is_live and changed:
                 raise HasEffects(f"it changes '{changed[0]}', which must happen on every call")

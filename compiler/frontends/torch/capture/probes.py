@@ -7,9 +7,14 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 from tvmcast.compiler.frontends.torch import sizes
-from tvmcast.compiler.frontends.torch.calling import EARLIER_CALL, Call
-from tvmcast.compiler.frontends.torch.capture import Captured, ancestors, capture, is_random
-from tvmcast.compiler.frontends.torch.examples import Example
+from tvmcast.compiler.frontends.torch.capture.calling import EARLIER_CALL, Call
+from tvmcast.compiler.frontends.torch.capture.examples import Example
+from tvmcast.compiler.frontends.torch.capture.exporting import (
+    Captured,
+    ancestors,
+    capture,
+    is_random,
+)
 from tvmcast.compiler.frontends.torch.lowering.driver import lower
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.transforms.autocast import Precision, autocast

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tvmcast.compiler.frontends.torch.private_modules import PrivateModules
-from tvmcast.compiler.frontends.torch.reads import Reads, is_installed
-from tvmcast.compiler.frontends.torch.structure import fields_of
+from tvmcast.compiler.frontends.torch.capture.private_modules import PrivateModules
+from tvmcast.compiler.frontends.torch.capture.reads import Reads, is_installed
+from tvmcast.compiler.frontends.torch.capture.structure import fields_of
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.torch_compat import HOOK_TABLES, MEMBER_TABLES
 

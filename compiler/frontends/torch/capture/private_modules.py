@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch.nn import Module
 
-from tvmcast.compiler.frontends.torch.reads import Reads
+from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.runtime.torch_compat import HOOK_TABLES, MEMBER_TABLES
 
 _ABSENT = object()

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from tvmcast.compiler.frontends.torch.calling import undo
-from tvmcast.compiler.frontends.torch.private_modules import PrivateModules
-from tvmcast.compiler.frontends.torch.python_state import (
+from tvmcast.compiler.frontends.torch.capture.calling import undo
+from tvmcast.compiler.frontends.torch.capture.private_modules import PrivateModules
+from tvmcast.compiler.frontends.torch.capture.python_state import (
     PythonState,
     generator_states,
     rewind_generators,
 )
-from tvmcast.compiler.frontends.torch.reads import Reads
+from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.runtime.torch_compat import pytree, storage_id, written_operands
 from tvmcast.runtime.torch_compat.tracing import TorchDispatchMode, compile_lock
 

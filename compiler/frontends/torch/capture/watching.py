@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tvmcast.compiler.frontends.torch.reads import Reads
+from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.device import ctc
 from tvmcast.runtime.torch_compat import pytree, storage_id, writes_to

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from tvmcast.compiler.frontends.torch import structure
-from tvmcast.compiler.frontends.torch.examples import Example, tie_sizes
-from tvmcast.compiler.frontends.torch.lowering.origins import ROOT
-from tvmcast.compiler.frontends.torch.private_modules import PrivateModules
-from tvmcast.compiler.frontends.torch.python_state import (
+from tvmcast.compiler.frontends.torch.capture import structure
+from tvmcast.compiler.frontends.torch.capture.examples import Example, tie_sizes
+from tvmcast.compiler.frontends.torch.capture.private_modules import PrivateModules
+from tvmcast.compiler.frontends.torch.capture.python_state import (
     Change,
     Comparisons,
     Contents,
@@ -22,8 +21,9 @@ from tvmcast.compiler.frontends.torch.python_state import (
     generator_states,
     rewind_generators,
 )
-from tvmcast.compiler.frontends.torch.reads import Reads
-from tvmcast.compiler.frontends.torch.watching import Watch
+from tvmcast.compiler.frontends.torch.capture.reads import Reads
+from tvmcast.compiler.frontends.torch.capture.watching import Watch
+from tvmcast.compiler.frontends.torch.lowering.origins import ROOT
 from tvmcast.runtime.errors import ArgumentError, CaptureError
 from tvmcast.runtime.execution.arguments import Arguments, overlapping
 from tvmcast.runtime.execution.structure import Constant, Template
