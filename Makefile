@@ -58,7 +58,7 @@ differential: .venv/dev
 	set -e; for sort in $(SORTS); do \
 		count=$$([ $$sort = programs ] && echo 3000 || echo 1000); \
 		printf '%s\n' 0 1 | TVMCAST_VERIFY=1 xargs -P 2 -I {} \
-			$(BIN)/python tests/differential.py --sort $$sort {} $$count 2; \
+			$(BIN)/python tests/support/differential.py --sort $$sort {} $$count 2; \
 	done
 
 notebooks: .venv/dev
@@ -72,10 +72,10 @@ gpu-kit: .venv/dev
 	$(BIN)/python benchmarks/gpu_kit.py build/gpu-kit $(ARGS)
 
 conformance: .venv/dev
-	$(BIN)/python tests/conformance.py $(ARGS)
+	$(BIN)/python tests/support/conformance.py $(ARGS)
 
 onnx-conformance: .venv/dev
-	$(BIN)/python tests/onnx_conformance.py $(ARGS)
+	$(BIN)/python tests/support/onnx_conformance.py $(ARGS)
 
 # TVM's runtime for the aarch64 test, which runs under qemu-user.
 build/aarch64: | .venv/dev

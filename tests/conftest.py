@@ -5,6 +5,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
+from checks import HAS_GPU
 
 import tvmcast
 
@@ -19,6 +20,12 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture
@@ -55,3 +62,19 @@ def toolchain():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
 
     return require
+
+
+@pytest.fixture
+def schedule_for(monkeypatch):
+    """A target that runs the named architecture's schedules here."""
+    import emulator
+
+    def prepare(name):
+        if HAS_GPU:
+            return name if name.startswith("cuda") else pytest.skip("it needs the emulator")
+        if torch.version.cuda:
+            pytest.skip("the emulator cannot load beside PyTorch's CUDA runtime")
+        emulator.stand_in_for(name, monkeypatch)
+        return name
+
+    return prepare

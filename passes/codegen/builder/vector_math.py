@@ -1,7 +1,7 @@
 """float32 exp, log, tanh, erf and their kin, without branches or calls.
 
 The coefficients are minimax fits on the ranges given. docs/precision.md states each function's
-accuracy, and tests/test_vector_math.py holds them to it.
+accuracy, and tests/passes/codegen/test_vector_math.py holds them to it.
 """
 
 import math
