@@ -135,7 +135,7 @@ def as_torch_model(model: Source) -> AnyModel:
     """An ONNX model as a module, and any other as it is."""
     if not is_onnx(model):
         return cast(AnyModel, model)
-    from tvmcast._onnx import reference
+    from tvmcast.compiler.frontends.onnx.tracing import reference
 
     return reference(model)
 

@@ -40,7 +40,7 @@ class LoadedModel(Model):
     def __reduce__(self) -> tuple[Callable[[bytes], "LoadedModel"], tuple[bytes]]:
         """A pickle holds the artifact, with the state as it is now."""
         parts = manifests.with_state(self._contents, self._instance.snapshot().state)
-        return _opened, (b"".join(container.pieces(*parts)),)
+        return _opened, (b"".join(container.chunks(*parts)),)
 
     def __repr__(self) -> str:
         policy = self.manifest["policy"]
@@ -74,7 +74,7 @@ class LoadedPieces(Pieces):
 
     def __reduce__(self) -> tuple[Callable[[bytes], LoadedModel], tuple[bytes]]:
         sections = {name: [data] for name, data in self._sections.items()}
-        return _opened, (b"".join(container.pieces(self.manifest, sections)),)
+        return _opened, (b"".join(container.chunks(self.manifest, sections)),)
 
     def __repr__(self) -> str:
         return f"<tvmcast.LoadedPieces({', '.join(self._script.inputs)})>"

@@ -98,7 +98,7 @@ class CompiledModel(Model):
         """The graph before and after each pass."""
         return Passes(self._stages["main"].history())
 
-    def _artifact(self, program: Program) -> tuple[manifest.Document, dict[str, container.Pieces]]:
+    def _artifact(self, program: Program) -> tuple[manifest.Document, dict[str, container.Chunks]]:
         return export.describe(
             self._arguments, self._interfaces, program, self._stages, self._example_sizes
         )
@@ -133,7 +133,7 @@ class CompiledModel(Model):
             },
             "kept_wide": {name: each.precision.kept_wide for name, each in self._stages.items()},
         }
-        return _unpickled, (b"".join(container.pieces(*parts)), extras)
+        return _unpickled, (b"".join(container.chunks(*parts)), extras)
 
     def _repr_html_(self) -> str:
         inputs, plan = (

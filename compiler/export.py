@@ -18,7 +18,7 @@ from tvmcast.passes.ir import graph_json
 from tvmcast.passes.ir.graph import Graph
 from tvmcast.passes.transforms.fusion import fuse
 from tvmcast.runtime.artifact import manifest, migrations, nesting
-from tvmcast.runtime.artifact.container import Contents, Pieces
+from tvmcast.runtime.artifact.container import Chunks, Contents
 from tvmcast.runtime.artifact.manifest import Document
 from tvmcast.runtime.errors import TargetError
 from tvmcast.runtime.execution import native
@@ -65,7 +65,7 @@ def describe(
     stages: Mapping[str, Stages],
     example_sizes: Mapping[str, int],
     has_code: bool = True,
-) -> tuple[Document, dict[str, Pieces]]:
+) -> tuple[Document, dict[str, Chunks]]:
     """An artifact's manifest and sections. They point into the program: keep it alive."""
     target, policy = stages["main"].target, stages["main"].precision.policy
     if has_code:

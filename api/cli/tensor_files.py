@@ -102,4 +102,4 @@ def write(path: Path, tensors: Mapping[str, Array]) -> None:
                 name: safetensors.Tensor(dtype, values.shape, memoryview(values.tobytes()))
                 for name, (values, dtype) in tensors.items()
             }
-            file.writelines(safetensors.pieces(stored))
+            file.writelines(safetensors.chunks(stored))

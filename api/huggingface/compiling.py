@@ -12,7 +12,7 @@ from tvmcast.compiler.frontends.torch.capture.tracing import Traced
 from tvmcast.compiler.progress import Progress
 from tvmcast.huggingface import describing, generators, inputs, scales, texts
 from tvmcast.runtime.artifact import container
-from tvmcast.runtime.artifact.container import Pieces
+from tvmcast.runtime.artifact.container import Chunks
 from tvmcast.runtime.generation.generator import Generator
 from tvmcast.runtime.policy import Policy
 
@@ -20,14 +20,14 @@ from tvmcast.runtime.policy import Policy
 class CompiledGenerator(Generator, CompiledModel):
     """What `tvmcast.compile` returns for a model that generates text."""
 
-    def _artifact(self, *args: Any) -> tuple[dict[str, Any], dict[str, Pieces]]:
+    def _artifact(self, *args: Any) -> tuple[dict[str, Any], dict[str, Chunks]]:
         manifest, sections = super()._artifact(*args)
         text = {} if self._tokenizer is None else {"tokenizer": [self._tokenizer]}
         return {**manifest, "generation": self._generation}, {**text, **sections}
 
     def __reduce__(self) -> Any:
         """It comes back as a loaded one."""
-        return _opened, (b"".join(container.pieces(*self._artifact(self._instance.program))),)
+        return _opened, (b"".join(container.chunks(*self._artifact(self._instance.program))),)
 
     def __repr__(self) -> str:
         return f"<tvmcast.CompiledGenerator for {self._target.name} in {self._precision}>"

@@ -123,7 +123,7 @@ def load(key: str) -> container.Contents | None:
     return contents if contents.manifest.get("key") == key else None
 
 
-def store(key: str, manifest: Mapping[str, Any], sections: Mapping[str, container.Pieces]) -> None:
+def store(key: str, manifest: Mapping[str, Any], sections: Mapping[str, container.Chunks]) -> None:
     limit = capacity()
     with contextlib.suppress(OSError, ArtifactError):
         if not (path := _path_of(key, creates=True)):

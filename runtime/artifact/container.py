@@ -29,7 +29,7 @@ _CHUNK = 8 << 20
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
-Pieces = Sequence[bytes | memoryview]
+Chunks = Sequence[bytes | memoryview]
 
 
 class Contents(NamedTuple):
@@ -57,14 +57,14 @@ def _check_limits(text: bytes) -> None:
         raise ArtifactError(f"its manifest is nested deeper than the limit of {DEEPEST_MANIFEST}")
 
 
-def pieces(manifest: Mapping[str, Any], sections: Mapping[str, Pieces]) -> Pieces:
+def chunks(manifest: Mapping[str, Any], sections: Mapping[str, Chunks]) -> Chunks:
     """The whole file, in order."""
     table: dict[str, dict[str, Any]] = {}
     end = 0
     for name, section in sections.items():
         digest = hashlib.sha256()
-        for piece in section:
-            digest.update(piece)
+        for chunk in section:
+            digest.update(chunk)
         offset, size = _aligned(end), sum(map(len, section))
         table[name] = {"offset": offset, "size": size, "sha256": digest.hexdigest()}
         end = offset + size
@@ -84,11 +84,11 @@ def pieces(manifest: Mapping[str, Any], sections: Mapping[str, Pieces]) -> Piece
 def write(
     path: str | os.PathLike[str],
     manifest: Mapping[str, Any],
-    sections: Mapping[str, Pieces],
+    sections: Mapping[str, Chunks],
     is_cached: bool = False,
 ) -> None:
     """Either the whole new file is at `path` afterwards, or whatever was there before."""
-    parts = pieces(manifest, sections)
+    parts = chunks(manifest, sections)
     with atomic.replacing(path, is_cached=is_cached) as partial, partial.open("wb") as file:
         file.writelines(parts)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvmcast.runtime.artifact import nesting, safetensors
-from tvmcast.runtime.artifact.container import FORMAT_VERSION, Contents, Pieces
+from tvmcast.runtime.artifact.container import FORMAT_VERSION, Chunks, Contents
 from tvmcast.runtime.core import symbolic
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
@@ -92,7 +92,7 @@ def _stored(spec: TensorSpec, address: int) -> safetensors.Tensor:
     return safetensors.Tensor(spec.dtype, shape, memoryview(memory).cast("B"))
 
 
-def describe_program(program: Program) -> tuple[dict[str, Document], Document, dict[str, Pieces]]:
+def describe_program(program: Program) -> tuple[dict[str, Document], Document, dict[str, Chunks]]:
     """What the manifest says of each function and of the state, and the sections behind that.
 
     The sections point into the program's memory.
@@ -100,7 +100,7 @@ def describe_program(program: Program) -> tuple[dict[str, Document], Document, d
     names: dict[Constant, str] = {}
     weights: dict[str, safetensors.Tensor] = {}
     functions: dict[str, Document] = {}
-    sections: dict[str, Pieces] = {}
+    sections: dict[str, Chunks] = {}
     for name, function in program.functions.items():
         for spec, constant in zip(function.plan.constants, function.constants):
             if constant not in names:
@@ -122,16 +122,16 @@ def describe_program(program: Program) -> tuple[dict[str, Document], Document, d
     ]
     for spec, array in zip(state, program.state):
         weights[spec.name] = _stored(spec, arrays.address(array.values))
-    sections["weights"] = safetensors.pieces(weights)
+    sections["weights"] = safetensors.chunks(weights)
     return functions, {"state": [spec.to_json() for spec in state]}, sections
 
 
-def with_state(contents: Contents, state: Sequence[Array]) -> tuple[Document, dict[str, Pieces]]:
+def with_state(contents: Contents, state: Sequence[Array]) -> tuple[Document, dict[str, Chunks]]:
     """The manifest and sections of an artifact like this one, which starts from `state`."""
     weights = safetensors.parse(contents.sections["weights"])
     for spec, array in zip(contents.manifest["state"], state):
         data = memoryview(array.values.tobytes())
         weights[spec["name"]] = weights[spec["name"]]._replace(data=data)
-    sections: dict[str, Pieces] = {name: [data] for name, data in contents.sections.items()}
+    sections: dict[str, Chunks] = {name: [data] for name, data in contents.sections.items()}
     manifest = {**contents.manifest, "format_version": FORMAT_VERSION}
-    return manifest, {**sections, "weights": safetensors.pieces(weights)}
+    return manifest, {**sections, "weights": safetensors.chunks(weights)}

@@ -19,7 +19,7 @@ class Tensor(NamedTuple):
     data: memoryview
 
 
-def pieces(tensors: Mapping[str, Tensor]) -> list[bytes | memoryview]:
+def chunks(tensors: Mapping[str, Tensor]) -> list[bytes | memoryview]:
     """The format allows no gaps, so the tensors that keep the next one aligned come first."""
     names = sorted(tensors, key=lambda name: -math.gcd(len(tensors[name].data), _ALIGNMENT))
     header, end = {}, 0

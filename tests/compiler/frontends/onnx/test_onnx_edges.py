@@ -14,7 +14,7 @@ from onnx_models import assert_matches, codes, expected, model_of, normal, reloa
 
 import tvmcast
 from tvmcast import onnx_backend
-from tvmcast._onnx import reference
+from tvmcast.compiler.frontends.onnx.tracing import reference
 
 HALF = Fraction(1, 2)
 SOURCES = {

@@ -12,8 +12,8 @@ from onnx.backend.test.runner import Runner
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tvmcast
-from tvmcast._onnx import graph_of
 from tvmcast.compiler.frontends.onnx.module import as_module
+from tvmcast.compiler.frontends.onnx.tracing import graph_of
 from tvmcast.compiler.frontends.onnx.values import shared_with
 
 COMPILED = 16
