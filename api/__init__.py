@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from tvmcast._autocast import autocast
     from tvmcast._compile import compile
     from tvmcast._device import device, pending, sync
+    from tvmcast._fit_policy import fit_policy
     from tvmcast._load import load
     from tvmcast._model import CompiledModel
+    from tvmcast._numerics import numerics
     from tvmcast._optimize import optimize
-    from tvmcast.fitting.numerics import numerics
-    from tvmcast.fitting.search import fit_policy
     from tvmcast.runtime.execution.gpu.checks import defer_gpu_checks
     from tvmcast.runtime.execution.threads import get_num_threads, set_num_threads
 
@@ -59,8 +59,8 @@ _LAZY = {
     "load": "tvmcast._load",
     "optimize": "tvmcast._optimize",
     "autocast": "tvmcast._autocast",
-    "fit_policy": "tvmcast.fitting.search",
-    "numerics": "tvmcast.fitting.numerics",
+    "fit_policy": "tvmcast._fit_policy",
+    "numerics": "tvmcast._numerics",
     "pending": "tvmcast._device",
     "sync": "tvmcast._device",
     "get_num_threads": "tvmcast.runtime.execution.threads",

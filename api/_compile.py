@@ -4,26 +4,20 @@ import functools
 import importlib.util
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-import torch
 import tvm
 
 from tvmcast._model import CompiledModel
-from tvmcast.compiler import pipeline
 from tvmcast.compiler.backends import targets
 from tvmcast.compiler.backends.target import Target
-from tvmcast.compiler.frontends.torch.capture.calling import key_of
+from tvmcast.compiler.build import build, require_call, trace, warn_if_training
 from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
+from tvmcast.compiler.frontends.transformers import is_pretrained
 from tvmcast.compiler.progress import Progress
-from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.execution import arrays
-from tvmcast.runtime.execution.program import Program
-from tvmcast.runtime.execution.weights import new_serial
 from tvmcast.runtime.policy import Policy
 
 if TYPE_CHECKING:
@@ -32,90 +26,17 @@ if TYPE_CHECKING:
 Source: TypeAlias = "AnyModel | str | os.PathLike[str] | onnx.ModelProto"
 
 
-def _require_call(args: object, kwargs: object) -> None:
-    if not isinstance(args, tuple | list):
-        raise ArgumentError(
-            f"args: expected a tuple of example arguments such as (x,), got {type(args).__name__}"
-        )
-    if not isinstance(kwargs, Mapping | None):
-        raise ArgumentError(f"kwargs: expected a dict or None, got {type(kwargs).__name__}")
-
-
-def trace(
-    model: AnyModel,
-    args: Sequence[object],
-    kwargs: Mapping[str, object] | None,
-    shapes: object,
-    progress: Progress,
-) -> Traced:
-    if not (callable(model) or isinstance(model, torch.export.ExportedProgram)):
-        raise ArgumentError(
-            "model: expected a Module, a function or an ExportedProgram, "
-            f"got {type(model).__name__}"
-        )
-    _require_call(args, kwargs)
-    _warn_if_training(model, stacklevel=4)
-    return Traced(model, args, kwargs or {}, shapes, progress)
-
-
-def _warn_if_training(model: object, stacklevel: int) -> None:
-    owner = getattr(model, "__self__", model)
-    if isinstance(owner, torch.nn.Module) and owner.training:
-        warnings.warn(
-            "the model is in training mode, so any dropout stays random and batch norm uses each "
-            "batch's statistics; call model.eval() first for inference. Compiled outputs carry no "
-            "gradient",
-            stacklevel=stacklevel,
-        )
-
-
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().cpu().resolve_neg().contiguous()
-
-
-def _as_state(tensor: torch.Tensor) -> arrays.Array:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    raw = on_host(tensor).reshape(-1).view(torch.uint8).numpy().copy()
-    return arrays.Array(raw.view(arrays.numpy_dtype(dtype)).reshape(tensor.shape), dtype)
-
-
-def build(
+def _compiled(
     traced: Traced,
     policy: Policy | None,
     target: Target,
     progress: Progress,
-    passes: Sequence[tvm.transform.Pass] = (),
-    observes: bool = False,
+    passes: Sequence[tvm.transform.Pass],
     kind: type[CompiledModel] = CompiledModel,
 ) -> CompiledModel:
-    if policy is not None:
-        graphs = (function.lowered.graph for function in traced.functions.values())
-        policy._report_unmatched(node.origin for graph in graphs for node in graph.nodes())
-    stages, functions, snapshot = {}, {}, new_serial()
-    numbers: dict[object, int] = {}
-    for name, function in traced.functions.items():
-        graph, weights = function.lowered.graph, function.lowered.weights
-        identities = [(snapshot, numbers.setdefault(key_of(x), len(numbers))) for x in weights]
-        dense = list(map(on_host, weights))
-        first = pipeline.Stages(graph, Precision(policy, observes), target, passes)
-        addresses = [weight.data_ptr() for weight in dense]
-        stages[name], functions[name] = pipeline.compile_function(
-            first, addresses, identities, progress
-        )
-    program = Program(
-        functions, tuple(_as_state(stored.tensor) for stored in traced.state.values())
-    )
-    interfaces = {name: function.interface for name, function in traced.functions.items()}
-    aten = traced.functions["main"].captured.program.graph_module.print_readable(print_output=False)
-    compiled = kind(traced.arguments, interfaces, program, stages, aten)
+    compiled = kind(*build(traced, policy, target, progress, passes))
     compiled._take_example(traced.example_shapes)
     return compiled
-
-
-def is_pretrained(model: object) -> bool:
-    """Whether it is one of transformers' models. Asking imports nothing."""
-    module = sys.modules.get("transformers.modeling_utils")
-    return isinstance(model, getattr(module, "PreTrainedModel", ()))
 
 
 def _generates(model: Any) -> bool:
@@ -185,11 +106,11 @@ def compile(
     hardware, steps = targets.resolve(target), _listed(passes or ())
     policy = policy_for(precision, hardware)
     with Progress() as progress:
-        built = functools.partial(build, target=hardware, progress=progress, passes=steps)
+        built = functools.partial(_compiled, target=hardware, progress=progress, passes=steps)
         if is_onnx(model):
             from tvmcast._onnx import compile_onnx
 
-            _require_call(() if args is None else args, kwargs)
+            require_call(() if args is None else args, kwargs)
             built = functools.partial(built, policy=policy)
             return compile_onnx(model, args, kwargs, dynamic_shapes, built, progress)  # type: ignore[return-value]
         model = cast(AnyModel, model)
@@ -203,5 +124,5 @@ def compile(
             )
         from tvmcast.huggingface.compiling import compile_pretrained
 
-        _warn_if_training(model, stacklevel=3)
+        warn_if_training(model, stacklevel=3)
         return compile_pretrained(model, processor, policy, built, progress)

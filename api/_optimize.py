@@ -4,9 +4,9 @@ from typing import TypeVar
 
 import torch
 
-from tvmcast._compile import is_pretrained
 from tvmcast.compiler.backends.cpu import host
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
+from tvmcast.compiler.frontends.transformers import is_pretrained
 from tvmcast.compiler.jit import writes
 from tvmcast.optimizing.forward import Forward
 from tvmcast.runtime.errors import ArgumentError

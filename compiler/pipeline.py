@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Sequence
 
-import numpy as np
 import tvm
 from tvm.ir.transform import Pass
 
@@ -21,8 +20,7 @@ from tvmcast.passes.transforms.fusion import fuse
 from tvmcast.passes.transforms.layout import choose_layouts
 from tvmcast.passes.transforms.simplify import simplify
 from tvmcast.runtime.errors import PassError
-from tvmcast.runtime.execution.program import Function
-from tvmcast.runtime.execution.weights import Executable, Identity
+from tvmcast.runtime.execution.weights import Executable
 
 STAGES = ("relax", "autocast", "optimized", "fused")
 
@@ -127,21 +125,3 @@ class Stages:
             fused = functools.partial(self.functions, "fused")
             self._built[target.key] = builds.cached(description, fused, target, progress)
         return self._built[target.key]
-
-
-def compile_function(
-    stages: Stages, weights: Sequence[int], identities: Sequence[Identity], progress: Progress
-) -> tuple[Stages, Function]:
-    """Builds for this machine, and prepares the weights at these addresses."""
-    while True:
-        executable = stages.build(stages.target.on_host(), progress)
-        progress.start("preparing weights")
-        scales = [np.array(values, np.float32) for values in stages.precision.scales]
-        function, ranges = executable.with_weights(
-            [*weights, *(x.ctypes.data for x in scales)],
-            [*identities, *((-1, *x.view(np.int32).tolist()) for x in scales)],
-        )
-        if not stages.precision.learn(ranges):
-            return stages, function
-        # A weight does not fit float16.
-        stages = Stages(stages.lowered, stages.precision, stages.target, stages.users)

@@ -1,19 +1,52 @@
 """Imports run one way, and cost little."""
 
+import ast
+import functools
+import graphlib
 import re
 from pathlib import Path
 
 from checks import run_script
 
 ROOT = Path(__file__).parent.parent
+LAYERS = ["runtime", "passes", "compiler", "api"]
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["tvmcast", *parts[parts[0] == "api" :]]).removesuffix(".__init__")
+
+
+@functools.cache
+def imports():
+    """For each source file, those that it imports anywhere, inside its functions too."""
+    files = {module_name(path): path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+
+    def imported(node):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            return [name if name in files else node.module for name in names]
+        return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+    def of(path):
+        names = (name for node in ast.walk(ast.parse(path.read_text())) for name in imported(node))
+        return {files[name] for name in names if name in files}
+
+    return {path: of(path) for path in files.values()}
 
 
 def test_imports_run_one_way():
-    layers = ["runtime", "passes", "compiler"]
-    for depth, layer in enumerate(layers):
-        for path in (ROOT / layer).rglob("*.py"):
-            imported = re.findall(r"^\s*(?:from|import) tvmcast\.?(\w*)", path.read_text(), re.M)
-            assert set(imported) <= set(layers[: depth + 1]), path
+    def depth(path):
+        return LAYERS.index(path.relative_to(ROOT).parts[0])
+
+    assert [(a, b) for a, found in imports().items() for b in found if depth(b) > depth(a)] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert imports()[ROOT / "api/_compile.py"] >= {ROOT / "api/huggingface/compiling.py"}
+    # Its CycleError lists the files.
+    graphlib.TopologicalSorter(imports()).prepare()
 
 
 def test_importing_loads_neither_torch_nor_tvm():

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tvmcast._compile import is_onnx, is_pretrained
+from tvmcast._compile import is_onnx
 from tvmcast.cli import tensor_files
 from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
+from tvmcast.compiler.frontends.transformers import is_pretrained
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arguments import ParameterNames

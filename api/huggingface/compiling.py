@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from tvmcast._load import _opened
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
+from tvmcast.compiler.frontends.transformers import describing, generators, inputs, scales, texts
 from tvmcast.compiler.progress import Progress
-from tvmcast.huggingface import describing, generators, inputs, scales, texts
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.artifact.container import Chunks
 from tvmcast.runtime.generation.generator import Generator

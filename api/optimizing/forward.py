@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,11 +10,13 @@ from typing import Any
 import torch
 
 from tvmcast.compiler.frontends.torch.capture.python_state import Ours
+from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, is_in_pytorch
 from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
-from tvmcast.optimizing import calls
-from tvmcast.optimizing.kinds import ForPyTorch, NotOneGraph
-from tvmcast.optimizing.states import States
-from tvmcast.optimizing.variants import Subject, Variants
+from tvmcast.compiler.frontends.transformers import is_cache
+from tvmcast.compiler.jit import calls
+from tvmcast.compiler.jit.kinds import ForPyTorch, NotOneGraph
+from tvmcast.compiler.jit.states import States
+from tvmcast.compiler.jit.variants import Subject, Variants
 from tvmcast.runtime.core import metrics
 from tvmcast.runtime.execution.arguments import ParameterNames
 from tvmcast.runtime.execution.memory import Scratch
@@ -28,33 +29,17 @@ from tvmcast.runtime.torch_compat import (
 )
 
 
-class _Thread(threading.local):
-    is_in_pytorch = False
-
-
-_thread = _Thread()
-
-
-def in_pytorch(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    """Calls `function`, with no module inside it compiled or counted."""
-    before, _thread.is_in_pytorch = _thread.is_in_pytorch, True
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _thread.is_in_pytorch = before
-
-
 def generate(stock: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """Calls `stock`. Stored pickles have this function as a model's `generate`."""
     return stock(*args, **kwargs)
 
 
-def _pieces(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module]]:
+def _callable_children(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module]]:
     """The nearest modules inside that can be called, which a ModuleList cannot."""
     for name, child in module.named_children():
         place = f"{path}.{name}".removeprefix(".")
         if type(child).forward is torch.nn.Module.forward:
-            yield from _pieces(child, place)
+            yield from _callable_children(child, place)
         elif not isinstance(child, torch.nn.Identity | torch.nn.Dropout | torch.jit.ScriptModule):
             yield place, child
 
@@ -135,9 +120,8 @@ class Forward(Ours):
             if named[name] is None:
                 del named[name]
         forward = functools.partial(calls.by_name, self.__wrapped__, positional)
-        cache_class = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-        if caches := [name for name, value in named.items() if isinstance(value, cache_class)]:
-            from tvmcast.huggingface import steps
+        if caches := [name for name, value in named.items() if is_cache(value)]:
+            from tvmcast.compiler.frontends.transformers import steps
 
             takes_mask = "attention_mask" in optional
             return steps.call(variants, forward, named, caches[0], takes_mask)
@@ -148,7 +132,7 @@ class Forward(Ours):
             if self.replaced:
                 return self.replaced(*args, **kwargs)
             return type(self.__self__).forward(self.__self__, *args, **kwargs)
-        if _thread.is_in_pytorch or is_intercepted():
+        if is_in_pytorch() or is_intercepted():
             return self._for_caller(sys._getframe(1)).__wrapped__(*args, **kwargs)
         return self._for_caller(sys._getframe(1))._call(args, kwargs)
 
@@ -177,9 +161,9 @@ class Forward(Ours):
             metrics.note_fallback(name, str(refusal))
             return in_pytorch(self.__wrapped__, *args, **kwargs)
         metrics.note_fallback(name, f"{refusal}. The modules inside it are compiled one by one")
-        for path, piece in _pieces(self.__self__, self._path):
-            if not Forward.of(piece):
-                Forward.install(piece, self._policy, path, self._scratch)
+        for path, child in _callable_children(self.__self__, self._path):
+            if not Forward.of(child):
+                Forward.install(child, self._policy, path, self._scratch)
         result = self.__wrapped__(*args, **kwargs)
         # Only now is it known that the fault was not in the arguments.
         if variants:

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 import tvmcast
-from tvmcast.huggingface import describing
+from tvmcast.compiler.frontends.transformers import describing
 from tvmcast.runtime.generation import sampling
 
 WORDS, PAD, END, SWITCH = 24, 1, 2, 10

@@ -12,20 +12,18 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from tvmcast.compiler.backends.target import Target
-from tvmcast.compiler.frontends.torch.consistency import require_consistent_sizes
-from tvmcast.compiler.frontends.torch.lowering.driver import Lowered, NotLowered, lower
-from tvmcast.compiler.pipeline import Stages
+from tvmcast.compiler.build import CompiledComputation, lowered
+from tvmcast.compiler.frontends.torch.lowering.driver import NotLowered
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir.graph import Graph
-from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.device import allocations
 from tvmcast.runtime.device.backend import BackendDevice, Computation, Region, Verdict
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.memory import Scratch
-from tvmcast.runtime.execution.program import Instance, Program
-from tvmcast.runtime.execution.weights import Identity, new_serial
+from tvmcast.runtime.execution.program import Constant, Instance
+from tvmcast.runtime.execution.weights import Identity, Weight, new_serial
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import profiler_span
 
@@ -96,13 +94,6 @@ class HostData:
             give_back(self.block, self.nbytes)
 
 
-def lowered(computation: Computation) -> Lowered:
-    weights = {node: node.meta["val"] for node in computation.weights}
-    result = lower(computation.graph, computation.inputs, weights, computation.outputs)
-    require_consistent_sizes(computation.graph, result.graph)
-    return result
-
-
 def _checks_values(graph: Graph) -> bool:
     """A decomposition also checks positions that it made itself, which cannot be wrong."""
     given = set(graph.params)
@@ -114,26 +105,16 @@ def _checks_values(graph: Graph) -> bool:
     return False
 
 
-def weight_sources(computation: Computation, result: Lowered) -> list[int | torch.Tensor]:
-    """For each weight of `result`: its position in the computation, or the constant that it is."""
-    positions = {id(node.meta["val"]): at for at, node in enumerate(computation.weights)}
-    return [positions[id(w)] if id(w) in positions else w.contiguous() for w in result.weights]
-
-
 def packed_numbers(inputs: Sequence[Region | float]) -> bytes:
     """A word for each of the inputs that is a number."""
     numbers = [value for value in inputs if not isinstance(value, Region)]
     return struct.pack("=" + "".join([_NUMBER_FORMATS[type(x)] for x in numbers]), *numbers)
 
 
-class _DeviceProgram:
+class _DeviceProgram(CompiledComputation):
     def __init__(self, computation: Computation, target: Target, scratch: Scratch) -> None:
-        with Progress() as progress:
-            progress.start("lowering")
-            result = lowered(computation)
-            self._executable = Stages(result.graph, Precision(None), target).build(target, progress)
-        self.plan, self._serial = self._executable.main.plan, new_serial()
-        self._sources, self._scratch = weight_sources(computation, result), scratch
+        super().__init__(computation, None, target)
+        self._scratch = scratch
         self._bound: list[tuple[list[Identity], Instance, list[weakref.ref[HostData]]]] = []
 
     def bound_to(self, weights: Sequence[Region]) -> Instance:
@@ -143,14 +124,8 @@ class _DeviceProgram:
             if known == identities:
                 return instance
         self._bound.clear()
-        found = [
-            (weights[source].data.address + weights[source].offset, identities[source])
-            if isinstance(source, int)
-            else (source.data_ptr(), (self._serial, at))
-            for at, source in enumerate(self._sources)
-        ]
-        main, _ = self._executable.with_weights([a for a, _ in found], [key for _, key in found])
-        instance, bound = Instance(Program({"main": main}), self._scratch), self._bound
+        given = [Weight((x.serial, at), Constant(x.address + at, x)) for x, at in weights]
+        instance, bound = self.instance(given, Progress(), self._scratch), self._bound
         watchers = [weakref.ref(data, lambda _: bound.clear()) for data, _ in weights]
         bound.append((identities, instance, watchers))
         return instance

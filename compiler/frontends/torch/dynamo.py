@@ -17,16 +17,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tvmcast.compiler.backends import targets
 from tvmcast.compiler.backends.gpu import GpuTarget
 from tvmcast.compiler.backends.target import Target
+from tvmcast.compiler.build import CompiledComputation, weight_of
 from tvmcast.compiler.frontends.torch import partition
 from tvmcast.compiler.frontends.torch.capture.watching import idle_dropout_input
-from tvmcast.compiler.frontends.torch.cpu_device import ON_HOST, lowered, weight_sources
+from tvmcast.compiler.frontends.torch.cpu_device import ON_HOST
 from tvmcast.compiler.frontends.torch.lowering import origins, regions
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for, require_floats
 from tvmcast.compiler.frontends.torch.sizes import Unsupported, size_of
-from tvmcast.compiler.pipeline import Stages, compile_function
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir import ops
-from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.core import metrics
 from tvmcast.runtime.core.symbolic import Size, evaluate
 from tvmcast.runtime.device import random, transfer
@@ -37,7 +36,7 @@ from tvmcast.runtime.execution.arguments import overlapping
 from tvmcast.runtime.execution.constraints import solve
 from tvmcast.runtime.execution.gpu import driver
 from tvmcast.runtime.execution.memory import shared_scratch
-from tvmcast.runtime.execution.program import Instance, Program
+from tvmcast.runtime.execution.program import Instance
 from tvmcast.runtime.execution.weights import Identity, new_serial
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import (
@@ -133,12 +132,7 @@ class _CompiledSegment:
         self._results = segment.results
         groups = self._inputs, self._weights, self._results
         computation = Computation(segment.graph, *([n for n, _ in g.values()] for g in groups))
-        with Progress() as progress:
-            progress.start("lowering")
-            result = lowered(computation)
-            self._stages = Stages(result.graph, Precision(policy), target)
-            self._stages.build(target, progress)
-        self._sources, self._takes_seed = weight_sources(computation, result), result.takes_seed
+        self._compiled = CompiledComputation(computation, policy, target)
         self._bound: dict[tuple[int, ...], tuple[Instance, list[weakref.ref[torch.Tensor]]]] = {}
         self._devices = [node.meta["val"].device for node in self._results]
         self._draws_on_device = any(device.type == "tvm" for device in self._devices)
@@ -165,15 +159,12 @@ class _CompiledSegment:
         if key in bound:
             return bound[key][0]
         orders = [list(order) for _, order in self._weights.values()]
-        given = [_dense(_in_memory(w, held).cpu(), order) for w, order in zip(weights, orders)]
-        addresses = [(given[s] if isinstance(s, int) else s).data_ptr() for s in self._sources]
-        identities = [
-            self._identity(weights[s], orders[s]) if isinstance(s, int) else (new_serial(),)
-            for s in self._sources
+        given = [
+            weight_of(_dense(_in_memory(weight, held).cpu(), order), self._identity(weight, order))
+            for weight, order in zip(weights, orders)
         ]
         with Progress() as progress:
-            self._stages, main = compile_function(self._stages, addresses, identities, progress)
-        instance = Instance(Program({"main": main}), shared_scratch())
+            instance = self._compiled.instance(given, progress, shared_scratch())
         if self._freezes or not weights:
             bound[key] = instance, [weakref.ref(w, lambda _: bound.pop(key, None)) for w in weights]
         return instance
@@ -192,7 +183,7 @@ class _CompiledSegment:
                 _dense(_as_traced(_in_memory(value_of(node), held), node), order)
                 for node, (_, order) in self._inputs.items()
             ]
-            inputs += [self._seed()] if self._takes_seed else []
+            inputs += [self._seed()] if self._compiled.takes_seed else []
             orders = itertools.chain(
                 (order for _, order in self._results.values()), itertools.repeat(None)
             )

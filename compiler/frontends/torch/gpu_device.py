@@ -9,24 +9,20 @@ from typing import Any
 import torch
 
 from tvmcast.compiler.backends.gpu import GpuTarget
+from tvmcast.compiler.build import CompiledComputation
 from tvmcast.compiler.frontends.torch.cpu_device import (
     BaseBackend,
     Pool,
     host_bytes,
-    lowered,
     packed_numbers,
-    weight_sources,
 )
-from tvmcast.compiler.pipeline import Stages, compile_function
 from tvmcast.compiler.progress import Progress
-from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.device.backend import Computation, Region
 from tvmcast.runtime.execution.gpu import checks, driver
 from tvmcast.runtime.execution.gpu.driver import GpuAddress
 from tvmcast.runtime.execution.gpu.memory import Block, transfer
-from tvmcast.runtime.execution.program import Instance, Program
-from tvmcast.runtime.execution.weights import new_serial
+from tvmcast.runtime.execution.program import Instance
 
 
 class GpuData:
@@ -69,17 +65,7 @@ class GpuBackend(BaseBackend):
         computation = replace(
             computation, inputs=[*computation.inputs, *computation.weights], weights=[]
         )
-        with Progress() as progress:
-            progress.start("lowering")
-            result = lowered(computation)
-            stages = Stages(result.graph, Precision(None), self._target)
-            constants: list[Any] = weight_sources(computation, result)
-            addresses, identities = (
-                [x.data_ptr() for x in constants],
-                [(new_serial(),) for _ in constants],
-            )
-            _, main = compile_function(stages, addresses, identities, progress)
-        return Instance(Program({"main": main}))
+        return CompiledComputation(computation, None, self._target).instance([], Progress())
 
     def execute(
         self,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from tvmcast.compiler.frontends.torch.cpu_device import lowered
+from tvmcast.compiler.build import lowered
 from tvmcast.compiler.frontends.torch.lowering.driver import NotLowered
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.device import views

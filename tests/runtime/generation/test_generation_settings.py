@@ -11,7 +11,7 @@ from checks import slow
 from differential_generation import PAD, SWITCH, Case, outcome, with_saved
 
 import tvmcast
-from tvmcast.huggingface import describing, positions
+from tvmcast.compiler.frontends.transformers import describing, positions
 from tvmcast.runtime.artifact import migrations
 from tvmcast.runtime.errors import ArgumentError, CaptureError
 from tvmcast.runtime.generation import settings

@@ -17,7 +17,7 @@ import transformers
 from tokenizers import decoders, models, pre_tokenizers
 
 import tvmcast
-from tvmcast.huggingface import texts
+from tvmcast.compiler.frontends.transformers import texts
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.generation.text import Text
 

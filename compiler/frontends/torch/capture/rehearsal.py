@@ -1,7 +1,8 @@
 """Calls a model in PyTorch to learn something about it, and leaves no mark on it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,26 @@ from tvmcast.compiler.frontends.torch.capture.python_state import (
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.runtime.torch_compat import pytree, storage_id, written_operands
 from tvmcast.runtime.torch_compat.tracing import TorchDispatchMode, compile_lock
+
+
+class _Thread(threading.local):
+    is_in_pytorch = False
+
+
+_thread = _Thread()
+
+
+def in_pytorch(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """Calls `function`, with no module inside it compiled or counted."""
+    before, _thread.is_in_pytorch = _thread.is_in_pytorch, True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _thread.is_in_pytorch = before
+
+
+def is_in_pytorch() -> bool:
+    return _thread.is_in_pytorch
 
 
 class _Undoable(TorchDispatchMode):

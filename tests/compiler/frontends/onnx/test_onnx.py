@@ -329,7 +329,7 @@ def test_external_data_stays_in_the_models_folder(tmp_path):
 
 
 def test_the_core_imports_no_onnx():
-    script = "import sys, tvmcast._compile, tvmcast.fitting.search; print('onnx' in sys.modules)"
+    script = "import sys, tvmcast._compile, tvmcast._fit_policy; print('onnx' in sys.modules)"
     assert run_script(script) == "False"
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
-from tvmcast.huggingface import inputs, positions, rope
-from tvmcast.huggingface.generators import is_for_speech
+from tvmcast.compiler.frontends.transformers import inputs, positions, rope
+from tvmcast.compiler.frontends.transformers.generators import is_for_speech
 from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation import speech
 from tvmcast.runtime.generation.cache import Slab

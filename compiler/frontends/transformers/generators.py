@@ -11,10 +11,10 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
+from tvmcast.compiler.frontends.transformers import caches, inputs, rope, steps
+from tvmcast.compiler.frontends.transformers.caches import Layout
+from tvmcast.compiler.frontends.transformers.steps import LOGITS_TO_KEEP
 from tvmcast.compiler.progress import Progress
-from tvmcast.huggingface import caches, inputs, rope, steps
-from tvmcast.huggingface.caches import Layout
-from tvmcast.huggingface.steps import LOGITS_TO_KEEP
 from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation.cache import KeyValueCache
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from tvmcast.fitting.sensitivity import Sensitivity
-from tvmcast.fitting.trials import Trials
+from tvmcast.compiler.precision.sensitivity import Sensitivity
+from tvmcast.compiler.precision.trials import Trials
 from tvmcast.passes.ir import cost
 from tvmcast.passes.transforms.autocast import Precision, autocast
 from tvmcast.runtime.core.dtypes import NARROW_FLOATS

@@ -8,9 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from tvmcast._compile import on_host
-from tvmcast.compiler import pipeline
 from tvmcast.compiler.backends.cpu import host
+from tvmcast.compiler.build import Builder, TorchModel, weight_of
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor
 from tvmcast.compiler.frontends.torch.capture.exporting import DependsOnValues
 from tvmcast.compiler.frontends.torch.capture.python_state import PythonState
@@ -19,8 +18,8 @@ from tvmcast.compiler.frontends.torch.capture.structure import compiled_in
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
 from tvmcast.compiler.jit import writes
 from tvmcast.compiler.jit.guards import Guard
+from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph
 from tvmcast.compiler.progress import Progress
-from tvmcast.optimizing.kinds import ForPyTorch, Kind, NotOneGraph
 from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.core import metrics
@@ -31,7 +30,7 @@ from tvmcast.runtime.execution.model import Model, Shapes
 from tvmcast.runtime.execution.program import Program
 from tvmcast.runtime.generation.step import Step
 from tvmcast.runtime.policy import Policy
-from tvmcast.runtime.torch_compat import forward_hooks, read_address
+from tvmcast.runtime.torch_compat import forward_hooks
 from tvmcast.runtime.torch_compat.tracing import compile_lock
 
 Result = TypeVar("Result")
@@ -55,10 +54,6 @@ class Subject:
 
     def tensors(self) -> list[torch.Tensor]:
         return [*self.module.parameters(), *self.module.buffers()]
-
-
-class _Prepared(Model):
-    _default_library = torch.empty(0, device="cpu")
 
 
 def _inside(graph: Graph, path: str) -> Graph:
@@ -93,7 +88,7 @@ class Variant:
         self._subject, self._siblings = subject, siblings
         self._weights, graph = function.lowered.weights, function.lowered.graph
         self._types, graph = _types(self._weights), _inside(graph, subject.path)
-        self._stages = pipeline.Stages(graph, Precision(subject.policy), host())
+        self._builder = Builder(graph, Precision(subject.policy), host())
         if subject.policy and not subject.path:
             subject.policy._report_unmatched(node.origin for node in graph.nodes())
         self.fits = functools.lru_cache(maxsize=1024)(self.interface.constraints.allow)
@@ -121,21 +116,19 @@ class Variant:
             return now, model
         for variant in self._siblings if model else ():
             variant._bound = None
-        dense = list(map(on_host, self._weights))
-        if _types(dense) != self._types:
+        aliases = [weight.detach() for weight in self._weights]
+        if _types(aliases) != self._types:
             raise ForPyTorch(_CHANGED)
         with _progress(self._subject.title) as progress:
-            self._stages, main = pipeline.compile_function(
-                self._stages, list(map(read_address, dense)), now.identities, progress
-            )
-        del dense
+            main = self._builder.bind(list(map(weight_of, aliases, now.identities)), progress)
+        del aliases
         if (
             not now.are_unchanged()
             and writes.Weights(self._weights, now).identities != now.identities
         ):
             raise ForPyTorch(_CHANGED)
         interfaces, program = {"main": self.interface}, Program({"main": main})
-        return now, _Prepared(self._arguments, interfaces, program, self._subject.scratch)
+        return now, TorchModel(self._arguments, interfaces, program, self._subject.scratch)
 
 
 def _is_users(hook: object) -> bool:

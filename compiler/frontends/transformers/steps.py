@@ -9,12 +9,11 @@ import torch
 
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
 from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
-from tvmcast.compiler.frontends.torch.capture.rehearsal import rehearsal
-from tvmcast.huggingface import caches
-from tvmcast.huggingface.caches import Layout, Shadow
-from tvmcast.optimizing.forward import in_pytorch
-from tvmcast.optimizing.kinds import ForPyTorch, Kind, NotOneGraph, kind_among
-from tvmcast.optimizing.variants import Variant, Variants
+from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, rehearsal
+from tvmcast.compiler.frontends.transformers import caches
+from tvmcast.compiler.frontends.transformers.caches import Layout, Shadow
+from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph, kind_among
+from tvmcast.compiler.jit.variants import Variant, Variants
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.structure import put_together
 from tvmcast.runtime.generation.cache import KeyValueCache

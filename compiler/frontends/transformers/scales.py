@@ -11,9 +11,9 @@ import functools
 import torch
 from transformers import PreTrainedModel
 
-from tvmcast.fitting.ladders import scales_from_squares
-from tvmcast.huggingface.inputs import limit_of
-from tvmcast.optimizing.forward import in_pytorch
+from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch
+from tvmcast.compiler.frontends.transformers.inputs import limit_of
+from tvmcast.compiler.precision.ladders import scales_from_squares
 from tvmcast.passes.ir.graph import Graph
 from tvmcast.runtime.policy import Policy
 

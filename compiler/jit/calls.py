@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tvmcast.optimizing.kinds import ForPyTorch, Kind, kind_among
-from tvmcast.optimizing.variants import Variant, Variants
+from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, kind_among
+from tvmcast.compiler.jit.variants import Variant, Variants
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.model import Shapes
 from tvmcast.runtime.execution.structure import put_together

@@ -1,7 +1,7 @@
 """Finds the graphs for the state that a module is in, among the states that it has been in."""
 
-from tvmcast.optimizing.kinds import NotOneGraph
-from tvmcast.optimizing.variants import Subject, Variants
+from tvmcast.compiler.jit.kinds import NotOneGraph
+from tvmcast.compiler.jit.variants import Subject, Variants
 from tvmcast.runtime.torch_compat.tracing import compile_lock
 
 _MOST_STATES = 8

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tvmcast._compile import build, trace
 from tvmcast.compiler.backends.cpu import host
+from tvmcast.compiler.build import build, trace
 from tvmcast.compiler.frontends.torch.capture import structure
 from tvmcast.compiler.frontends.torch.capture.structure import as_tensor
 from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
+from tvmcast.compiler.precision.measures import copied, relative_error
 from tvmcast.compiler.progress import Progress
-from tvmcast.fitting.numerics import copied, relative_error
+from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.core.trials import Trial
 from tvmcast.runtime.errors import ArgumentError, TvmcastError
 from tvmcast.runtime.policy import Policy
@@ -94,7 +95,7 @@ class Trials:
         score: Score | None,
         progress: Progress,
     ) -> None:
-        self._model, self._metric, self._score = model, metric or _default_metric, score
+        self._model, self._metric, self.score = model, metric or _default_metric, score
         self.progress, self.tried = progress, list[tuple[Policy, Trial]]()
         run = model.module() if isinstance(model, torch.export.ExportedProgram) else model
         self._samples = pytree.tree_map_only(
@@ -135,13 +136,13 @@ class Trials:
         if known := [trial for tried, trial in self.tried if tried == policy]:
             return known[0].error
         self.progress.prefix = f"fitting, build {len(self.tried) + 1}: "
-        built = functools.cache(lambda traced: build(traced, policy, host(), self.progress))
+        built = functools.cache(lambda traced: build(traced, policy, host(), self.progress).model())
 
         def run(*args: object, **kwargs: object) -> object:
             return built(self._trace_for(_Sample(args, kwargs)))(*args, **kwargs)
 
-        if self._score:
-            errors = [self._best_score - float(self._score(run))]
+        if self.score:
+            errors = [self._best_score - float(self.score(run))]
         else:
             calls = zip(self._traces, copied(self._samples), self._expected)
             errors = [float(self._metric(built(t)(*a, **k), exact)) for t, (a, k), exact in calls]
@@ -151,5 +152,7 @@ class Trials:
             start = time.perf_counter()
             first(*args, **kwargs)
             seconds.append(time.perf_counter() - start)
-        self.tried.append((policy, Trial(error, first.explain().weight_bytes, min(seconds))))
+        weights = first._instance.program.functions["main"].plan.constants
+        nbytes = sum(evaluate(spec.nbytes, {}) for spec in weights)
+        self.tried.append((policy, Trial(error, nbytes, min(seconds))))
         return error

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from tvmcast.optimizing.forward import in_pytorch
+from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch
 from tvmcast.runtime.generation.cache import Slab
 
 _COUNT = 3

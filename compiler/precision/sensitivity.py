@@ -14,7 +14,7 @@ import torch
 from tvmcast.compiler.frontends.torch.capture.calling import key_of
 from tvmcast.compiler.frontends.torch.capture.exporting import Captured
 from tvmcast.compiler.frontends.torch.lowering.origins import op_name
-from tvmcast.fitting.numerics import magnitude
+from tvmcast.compiler.precision.measures import magnitude
 from tvmcast.passes.transforms.autocast import MASK_THRESHOLD
 from tvmcast.runtime.policy import INTEGER_TIERS, Policy
 
