@@ -234,9 +234,8 @@ class Policy:
         )
 
     def _document(self) -> dict[str, Any]:
-        # A policy that version 1 can hold stays readable by older releases.
         return {
-            "version": FORMAT_VERSION if self._has_integers or self.scales else 1,
+            "version": FORMAT_VERSION,
             "dtype": self.dtype,
             "storage": self.storage,
             **({"checks_overflow": True} if self.checks_overflow else {}),

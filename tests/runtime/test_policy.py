@@ -19,7 +19,7 @@ def path(tmp_path):
 
 def test_round_trip(path):
     assert Policy.load(path) == POLICY == pickle.loads(pickle.dumps(POLICY))
-    assert json.loads(path.read_text())["version"] == 1
+    assert json.loads(path.read_text())["version"] == 2
 
 
 def test_a_file_as_people_save_it(path):
@@ -32,9 +32,9 @@ def test_a_file_as_people_save_it(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "its version is 3"),
+        ('"version": 2', '"version": 3', "its version is 3"),
         (
-            '"version": 1',
+            '"version": 2',
             '"version": "1"',
             "its version is '1', and this tvmcast reads the numbers",
         ),
