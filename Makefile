@@ -1,10 +1,12 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 SORTS ?= programs changes generation device
+NEWEST_TESTS := tests/runtime/device tests/compiler/frontends/torch tests/compiler/jit \
+	tests/api/huggingface tests/test_imports.py
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench publish bench-overheads bench-ops bench-fits bench-huggingface \
+.PHONY: demo test test-newest lint bench publish bench-overheads bench-ops bench-fits bench-huggingface \
 	bench-onnx bench-training sweep differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
 
 demo: .venv/dev
@@ -12,6 +14,10 @@ demo: .venv/dev
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2
+
+test-newest: build/newest/installed
+	build/newest/bin/pip freeze | grep '^torch=='
+	build/newest/bin/pytest $(or $(ARGS),--numprocesses 2 $(NEWEST_TESTS))
 
 # mypy cannot follow an editable install of this layout, so it reads a built copy.
 lint: .venv/dev
@@ -76,6 +82,14 @@ conformance: .venv/dev
 
 onnx-conformance: .venv/dev
 	$(BIN)/python tests/support/onnx_conformance.py $(ARGS)
+
+# The newest PyTorch that pyproject.toml allows, as a plain install gets it: a CUDA build of 6 GB.
+build/newest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -Ev '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --upgrade \
+		--constraint $(@D)/constraints.txt --editable '.[dev]' torch
+	touch $@
 
 # TVM's runtime for the aarch64 test, which runs under qemu-user.
 build/aarch64: | .venv/dev

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer, accelerators, strategies
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 
 from tvmcast._device import device, sync
+from tvmcast.runtime.core import versions
 from tvmcast.runtime.device import module, varying
 from tvmcast.runtime.device.schemas import is_ours
 from tvmcast.runtime.errors import ArgumentError
@@ -27,10 +28,12 @@ _PRECISIONS: dict[str, Callable[[], Precision]] = {
     "16-true": functools.partial(HalfPrecision, "16-true"),
 }
 _RANDOM_STATES = "tvm_rng_states"
+_PRIVATE_NAMES = """_accelerator_connector._precision_flag
+    _accelerator_connector.use_distributed_sampler"""
 
 
 class _Accelerator(accelerators.Accelerator):
-    """Each process has one device, so `devices` counts the processes on a machine."""
+    """The "tvm" device. Each process has one, so `devices` counts the processes on a machine."""
 
     def setup_device(self, _: torch.device) -> None:
         device()
@@ -65,7 +68,7 @@ class _Accelerator(accelerators.Accelerator):
 
 
 def _run_alone(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Nothing reads a step's results, so several batches would pile up in one graph."""
+    """Runs a step as its own graph. Nothing reads its results, so batches would pile up."""
     sync()
     result = step(*args, **kwargs)
     sync()
@@ -89,6 +92,7 @@ class Strategy(strategies.DDPStrategy):
         self._resumed_state: torch.Tensor | None = None
 
     def setup(self, trainer: Trainer) -> None:
+        versions.require("lightning", trainer, _PRIVATE_NAMES)
         # Lightning drops the Trainer's precision without a word when a strategy has one.
         asked = trainer._accelerator_connector._precision_flag
         if asked not in ("32-true", self.precision_plugin.precision):
@@ -112,7 +116,7 @@ class Strategy(strategies.DDPStrategy):
             super().configure_ddp()
 
     def determine_ddp_device_ids(self) -> None:
-        """Lightning takes any ids for CUDA's."""
+        """Returns no ids, since Lightning would take them for CUDA devices."""
 
     def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
         batch = super().batch_to_device(*args, **kwargs)

@@ -1,1 +1,4 @@
-"""What a compiled model needs in order to run. Imports neither torch nor TVM's compiler."""
+import sys
+
+if sys.platform != "linux":
+    raise ImportError(f"tvmcast runs only on Linux, and this system is {sys.platform!r}")

@@ -41,6 +41,10 @@ class ArtifactError(TvmcastError, ValueError):
     """An artifact cannot be written, is damaged, or cannot run here."""
 
 
+class VersionError(TvmcastError, ImportError):
+    """An installed library is not a release that tvmcast supports."""
+
+
 class KernelError(TvmcastError):
     """A check inside compiled code failed."""
 

@@ -1,30 +1,98 @@
-"""transformers' Trainer on the "tvm" device.
+"""transformers' Trainer and its arguments on the "tvm" device, with the private names they need.
 
 The model and the optimizer run on the device, and the bookkeeping around them on the host. So a
 batch is one graph and an optimizer's step another, whatever is logged and however many batches
 are accumulated.
 """
 
+import datetime
 import enum
+import functools
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from accelerate.state import PartialState
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, recursively_apply, send_to_device
 
 from tvmcast._device import device, sync
 from tvmcast.huggingface import masks
-from tvmcast.huggingface.arguments import Seq2SeqTrainingArguments, TrainingArguments
+from tvmcast.runtime.core import versions
 from tvmcast.runtime.device import module, varying
 from tvmcast.runtime.errors import ArgumentError
 
+_OVERRIDDEN = """TrainingArguments._setup_devices TrainingArguments._validate_args
+    Trainer._build_accelerator_args Trainer._get_num_items_in_batch Trainer._prepare_inputs
+    Trainer._load_rng_state Trainer._save_rng_state"""
+versions.require("transformers", transformers, _OVERRIDDEN)
+versions.require("accelerate", AcceleratorState, "_reset_state")
+versions.require("accelerate", PartialState, "_shared_state")
 _HOST = torch.device("cpu")
 
 
+class TrainingArguments(transformers.TrainingArguments):
+    """`transformers.TrainingArguments`, for `tvmcast.huggingface.Trainer`."""
+
+    torch_compile_backend: str | None
+
+    def __post_init__(self) -> None:
+        self._refuse_other_hardware()
+        if self.torch_compile or self.torch_compile_mode:
+            self.torch_compile_backend = self.torch_compile_backend or "tvmcast"
+        # An upload copies the batch anyway.
+        self.dataloader_pin_memory = False
+        super().__post_init__()
+
+    def _refuse_other_hardware(self) -> None:
+        allowed: dict[str, tuple[object, ...]] = {
+            "use_cpu": (False,),
+            "deepspeed": (None,),
+            "ddp_backend": (None, "gloo"),
+            "torch_compile_backend": (None, "tvmcast"),
+        }
+        for name, values in allowed.items():
+            if (given := getattr(self, name)) not in values:
+                raise ArgumentError(
+                    f"{name}={given!r} does not work on the tvm device; leave it out, "
+                    "or use the Trainer and the arguments of transformers"
+                )
+
+    def _validate_args(self) -> None:
+        # transformers allows bf16 only on the hardware that it lists.
+        self.use_cpu = True
+        try:
+            super()._validate_args()
+        finally:
+            self.use_cpu = False
+
+    @functools.cached_property
+    def _setup_devices(self) -> torch.device:
+        """Sets Accelerate up as for CPUs, which use gloo, and then points it at the device."""
+        tvm = device()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        state = PartialState(
+            cpu=True,
+            backend="gloo" if "LOCAL_RANK" in os.environ else None,
+            timeout=datetime.timedelta(seconds=self.ddp_timeout),
+        )
+        state.device = tvm
+        if self.fsdp and state.distributed_type is DistributedType.MULTI_CPU:
+            # Accelerate shards only if the type names an accelerator. Any will do.
+            state.distributed_type = DistributedType.MULTI_GPU
+            # Its own barrier would then name a device for each rank.
+            state.wait_for_everyone = torch.distributed.barrier
+        self.distributed_state, self._n_gpu = state, 1
+        return tvm
+
+
+class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments, TrainingArguments):
+    """`transformers.Seq2SeqTrainingArguments`, for `tvmcast.huggingface.Seq2SeqTrainer`."""
+
+
 class _DynamoBackend(enum.StrEnum):
-    """Accelerate takes a backend as a member of an enum, and its own has a fixed list."""
+    """Our torch.compile backend as an enum's member, since Accelerate's enum is closed."""
 
     TVMCAST = "tvmcast"
 

@@ -28,7 +28,8 @@ def _backward_pass(losses: Sequence[object]) -> AbstractContextManager[None]:
 
 
 def register(hardware: backend.Backend, identity: int) -> None:
-    """`identity` is the address of a native function that returns PrivateUse1's stream 0."""
+    """Registers the device. `identity` points at a native function that returns its stream 0."""
+    patches.require_known_layouts()
     dispatcher.claim_device("tvm", module)
     module.manual_seed(torch.initial_seed())
     backend.set_current(hardware)

@@ -1,7 +1,7 @@
 """Every private API of PyTorch's that tvmcast uses, each with its reason.
 
 Here are those for ops and tensors. `tracing` has the front end's, `dispatcher` the device's, and
-`patches` what the device changes inside PyTorch.
+`patches` what the device changes inside PyTorch. A missing name raises `VersionError` on import.
 """
 
 import contextlib
@@ -11,17 +11,39 @@ from types import FrameType
 
 import torch
 
-# Every op's type, and the flattening of nested arguments that export and Dynamo use.
-from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
-from torch.utils import _pytree as pytree
-from torch.utils._device import DeviceContext
+from tvmcast.runtime.core import versions
+
+with versions.private_names("torch"):
+    # Every op's type, and the flattening of nested arguments that export and Dynamo use.
+    from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
+    from torch.utils import _pytree as pytree
+    from torch.utils._device import DeviceContext
+
+CHECKED = """_C.DispatchKey _C.DispatchKeySet _C.DisableTorchFunction _C.StorageBase._write_file
+    _C._AutoDispatchBelowAutograd _C._DisableAutocast _C._DisableFuncTorch _C._is_tracing
+    _C._ExcludeDispatchKeyGuard _C._ForceDispatchKeyGuard _C._acc.create_empty_tensor _C._set_conj
+    _C._are_functorch_transforms_active _C._construct_storage_from_data_pointer _C._set_neg
+    _C._current_autograd_node _C._current_graph_task_id _C._dispatch_get_all_op_names _lazy_clone
+    _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key _C._dispatch_key_parse
+    _C._dispatch_keys _C._functorch.peek_interpreter_stack _C._get_privateuse1_backend_name
+    _C._is_cow_tensor _C._len_torch_dispatch_stack _C._profiler._RecordFunctionFast
+    _C._should_allow_numbers_as_tensors _C._storage_Use_Count _C._dynamo.guards.dict_version
+    _tensor_str._tensor_str Generator._cdata Tensor._cdata Tensor._neg_view Tensor._use_count
+    Tensor._version Tensor.const_data_ptr UntypedStorage._cdata UntypedStorage._set_from_file
+    UntypedStorage._swap_data_ptr_ autograd.Variable._execution_engine autograd._engine_run_backward
+    autograd.forward_ad._current_level autograd.graph._engine_run_backward nn.Module._call_impl
+    nn.Module._wrapped_call_impl nn.modules.module._global_forward_hooks
+    nn.modules.module._global_forward_pre_hooks overrides._get_current_function_mode_stack"""
+"""The private names under `torch` that this folder uses without importing them."""
+versions.require("torch", torch, CHECKED)
+versions.require("torch", torch.ops.aten.add.Tensor, "_schema _op_dk _handle.redispatch_boxed")
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBase", "pytree"]
 
 INTERNAL_PACKAGES = ("torch._", "torch.fx.")
-"""Their objects fill caches as they are used, and hold nothing of a model's."""
+"""Packages whose objects hold only caches, and never a model's state."""
 _TRACED_CALL = "module_call_wrapper"
-"""What stands for `Module.__call__` while any thread traces."""
+"""The name of the function that replaces `Module.__call__` while any thread traces."""
 
 DispatchKey = torch._C.DispatchKey
 without_autocast = torch._C._DisableAutocast
@@ -48,19 +70,19 @@ def is_dispatched(op: OpOverload) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Tells storages apart without an address, which a traced tensor lacks."""
+    """Identifies the tensor's storage, even for a fake tensor, which has no address."""
     return tensor.untyped_storage()._cdata
 
 
 read_address: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
-"""As `data_ptr`, which would count as a write to a storage that is marked copy-on-write."""
+"""A tensor's address. `data_ptr` would count as a write to a copy-on-write storage."""
 
 write_count = operator.attrgetter("_version")
 """`writes_to` at less cost, for a tensor that is not an inference tensor."""
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """How often it has been changed in place. An inference tensor does not count."""
+    """How often the tensor has been changed in place. An inference tensor does not count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -76,6 +98,7 @@ def is_intercepted() -> bool:
 
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+versions.require("torch", torch.nn.Module(), " ".join(MEMBER_TABLES + FORWARD_HOOK_TABLES))
 HOOK_TABLES = frozenset(
     name for name, x in vars(torch.nn.Module()).items() if isinstance(x, dict | set)
 ).difference(MEMBER_TABLES)

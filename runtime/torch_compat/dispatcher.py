@@ -9,21 +9,24 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from tvmcast.runtime.core import versions
 from tvmcast.runtime.errors import DeviceError
 from tvmcast.runtime.torch_compat import DispatchKey, OpOverload, without_autocast
+
+with versions.private_names("torch"):
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+    from torch.utils._python_dispatch import _disable_current_modes
+    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _Keys = torch._C.DispatchKeySet
 _AUTOCAST = _Keys(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 _USUAL = _Keys(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-"""Finding this on the stack costs other modules nothing, which a global forward hook would."""
+"""Marks a module's call on the stack. A global forward hook would slow every module down."""
 create_tensor = torch._C._acc.create_empty_tensor
 """Makes a tensor on the device without an allocator."""
 op_names = torch._C._dispatch_get_all_op_names
@@ -31,9 +34,7 @@ has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors
 below_autograd = torch._C._AutoDispatchBelowAutograd
 backward_pass_id = torch._C._current_graph_task_id
-"""Gives -1 outside a backward pass."""
-
-
+"""The running backward pass's number, or -1 outside one."""
 after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 """Has the running pass call a function at its end, before those that are queued later."""
 _ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
@@ -89,14 +90,14 @@ def is_transforming() -> bool:
 
 
 def hidden_from_dynamo(kernel: Callable[..., object]) -> Callable[..., object]:
-    """After a graph break, Dynamo would trace a kernel as if it were the user's code."""
+    """Makes Dynamo skip a kernel, which it would trace as the user's code after a graph break."""
     function = kernel.func if isinstance(kernel, functools.partial) else kernel
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return kernel
 
 
 def below_autocast() -> contextlib.AbstractContextManager[object]:
-    """Lets an autocast kernel call its op without meeting itself."""
+    """Turns off the device's autocast, so that an autocast kernel can call its own op."""
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 

@@ -3,18 +3,17 @@
 from collections.abc import Callable
 
 import torch
-from torch._C._dynamo import guards
 
-dict_version: Callable[[dict], int] = guards.dict_version
+dict_version: Callable[[dict], int] = torch._C._dynamo.guards.dict_version
 """A number that changes with every write to a dict."""
 
 is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def mark_copy_on_write(tensor: torch.Tensor) -> bool:
-    """Marks its storage until anyone asks for a pointer to write through. Nothing is copied.
+    """Marks the tensor's storage copy-on-write, which lasts until the next write to it.
 
-    False for memory that is not PyTorch's own.
+    Nothing is copied. Returns False for memory that is not PyTorch's own.
     """
     try:
         torch._lazy_clone(tensor.detach())
@@ -29,10 +28,10 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 
 def holders(tensor: torch.Tensor) -> int:
-    """How many hold it from C++. All of Python counts as one."""
+    """The tensor's C++ reference count, in which all of Python counts as one."""
     return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def move_to_own_memory(storage: torch.UntypedStorage) -> None:
-    """Copies its bytes to memory that PyTorch allocates. Every tensor on it follows."""
+    """Moves a storage, and so every tensor on it, to memory that PyTorch allocates."""
     storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Keeps other packages working once the device is PyTorch's accelerator, which they then ask."""
+"""Keeps other packages working once the device has become PyTorch's current accelerator."""
 
 import contextlib
 import importlib.machinery
@@ -28,7 +28,7 @@ class _AfterImport:
 
 
 def _leave_accelerate_where_it_was(state: Any) -> None:
-    """It would put batches on the device, while a stock Trainer keeps its model elsewhere."""
+    """Keeps Accelerate's default off the device, where a stock Trainer's model is not."""
     stock = state.PartialState.default_device.fget
 
     def default_device(self: Any) -> torch.device:
@@ -63,8 +63,8 @@ class _Uploading:
 
 
 def _let_safetensors_load_files() -> None:
-    """PEFT loads an adapter onto the accelerator, wherever its model is, and `load_file` refuses a
-    device that it does not list."""
+    """Lets `load_file` take the device, which it does not list. PEFT loads an adapter onto the
+    accelerator, wherever its model is."""
     stock: Any = safetensors.torch.safe_open
 
     def safe_open(*args: Any, device: Any = "cpu", **options: Any) -> Any:
@@ -76,8 +76,8 @@ def _let_safetensors_load_files() -> None:
 
 
 def _let_hugging_face_switch_modes() -> None:
-    """A pretrained model's `train()` and `eval()` ask the `kernels` package for faster layers, and
-    it raises on a device that it does not list. Past that check it finds none, which is right."""
+    """Stops the `kernels` package from refusing the device, when a pretrained model's `train()` or
+    `eval()` asks it for faster layers. It then finds none, which is right."""
     package = importlib.util.find_spec("kernels")
     folders = (package and package.submodule_search_locations) or ()
     if not any(Path(folder, "_internals/layer/kernelize.py").exists() for folder in folders):

@@ -1,4 +1,7 @@
-"""Where PyTorch assumes that a device is written in C++. docs/device.md lists these for users."""
+"""Patches the places where PyTorch assumes that a device is written in C++.
+
+docs/device.md lists them for users.
+"""
 
 import contextlib
 import ctypes
@@ -8,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch._tensor_str
 
+from tvmcast.runtime.core import versions
 from tvmcast.runtime.errors import DeviceError
 from tvmcast.runtime.torch_compat.dispatcher import is_called_by_autograd
 
@@ -39,8 +42,8 @@ def _replace_methods(instance: int, replacements: dict[int, int]) -> None:
 
 
 def _make_guard_native(identity: int) -> None:
-    """PyTorch's guard asks Python for the device type, also in destructors while an exception
-    unwinds, which aborts the process. `identity` is a native function that gives the answer."""
+    """Answers the device guard's questions with the native function `identity`. Asking Python
+    from a destructor, while an exception unwinds, would abort the process."""
     registry = (ctypes.c_void_p * (_PRIVATE_USE_1 + 1)).in_dll(
         ctypes.CDLL("libc10.so"), "_ZN3c104impl26device_guard_impl_registryE"
     )
@@ -48,7 +51,7 @@ def _make_guard_native(identity: int) -> None:
 
 
 def _run_backward_on_the_calling_thread(around: AroundBackward) -> None:
-    """The engine starts its device threads once, perhaps before this device existed."""
+    """Avoids autograd's device threads, which may have started before this device existed."""
     run = torch.autograd.graph._engine_run_backward
 
     @functools.wraps(run)
@@ -60,7 +63,7 @@ def _run_backward_on_the_calling_thread(around: AroundBackward) -> None:
 
 
 def _allocate_storages_through_tensors(grow: Grow) -> None:
-    """The device has no C++ allocator, for which these would reach through a null pointer."""
+    """Replaces the methods of `UntypedStorage` that need a C++ allocator, as there is none."""
     kind, base = torch.UntypedStorage, torch._C.StorageBase
 
     def create(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
@@ -98,7 +101,7 @@ def _allocate_storages_through_tensors(grow: Grow) -> None:
 
 
 def _print_from_the_host() -> None:
-    """Formatting would otherwise compile a dozen small graphs."""
+    """Formats a device tensor from a host copy, which saves compiling a dozen small graphs."""
     stock = torch._tensor_str._tensor_str
 
     def format_values(tensor: torch.Tensor, indent: int) -> str:
@@ -111,7 +114,7 @@ def _print_from_the_host() -> None:
 
 
 def _pin_by_copying() -> None:
-    """The device is now the accelerator, which is asked for pinned memory, and needs none."""
+    """Makes pinned memory plain memory: PyTorch asks the accelerator, which needs none."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     # DDP's reducer asserts that the memory which it has just asked for is pinned.
@@ -124,11 +127,16 @@ def _pin_by_copying() -> None:
 
 
 def _answer_for_the_accelerator(module: ModuleType) -> None:
-    """`torch.accelerator` would ask a C++ allocator, and fail an internal assertion."""
+    """Points `torch.accelerator`'s functions at `torch.tvm`'s, as there is no C++ allocator."""
     for name in _MEMORY_FUNCTIONS.split():
         for namespace in (torch.accelerator, torch.accelerator.memory):
             setattr(namespace, name, getattr(module, name))
     torch.accelerator.synchronize = module.synchronize
+
+
+def require_known_layouts() -> None:
+    """Refuses an untested PyTorch, whose C++ tables may have their methods in other slots."""
+    versions.require_tested("torch", "the tvm device patches PyTorch's C++ tables by position")
 
 
 def apply(module: ModuleType, identity: int, grow: Grow, around: AroundBackward) -> None:

@@ -14,33 +14,43 @@ from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
-from torch.export import _trace as export_trace
-from torch.fx.experimental.proxy_tensor import _ModuleStackTracer, get_proxy_mode
 
-# An op without a lowering is run on tensors without values, as the simpler ops that PyTorch has.
-from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from tvmcast.runtime.core import versions
 
-# A torch.compile backend gets functional graphs, and which inputs are weights, only through these.
-from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
+with versions.private_names("torch"):
+    from torch.export import _trace as export_trace
+    from torch.fx.experimental.proxy_tensor import _ModuleStackTracer, get_proxy_mode
 
-# Export patches PyTorch for the whole process, as torch.compile does under this lock.
-from torch._dynamo.convert_frame import compile_lock
+    # An op without a lowering is decomposed into simpler ones, on fake tensors.
+    from torch._decomp import core_aten_decompositions, decomposition_table
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+    from torch._subclasses.fake_tensor import (
+        DataDependentOutputException,
+        FakeTensor,
+        FakeTensorMode,
+    )
+    from torch.utils._python_dispatch import TorchDispatchMode
 
-# What a new symbolic size must be said to come from.
-from torch._dynamo.source import ConstantSource
+    # Only these give a torch.compile backend functional graphs, and say which inputs are weights.
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._guards import TracingContext
 
-# The division that symbolic sizes are written with.
-from torch.utils._sympy.functions import FloorDiv
+    # Export patches PyTorch for the whole process, as torch.compile does under this lock.
+    from torch._dynamo.convert_frame import compile_lock
 
-# The nodes that stand for a checkpointed random op, and for the ends of an autocast block.
-from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
-from torch.amp.autocast_mode import _enter_autocast as enter_autocast
-from torch.amp.autocast_mode import _exit_autocast as exit_autocast
+    # What a new symbolic size must be said to come from.
+    from torch._dynamo.source import ConstantSource
+
+    # The division that symbolic sizes are written with.
+    from torch.utils._sympy.functions import FloorDiv
+
+    # The nodes that stand for a checkpointed random op, and for the ends of an autocast block.
+    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+    from torch.amp.autocast_mode import _enter_autocast as enter_autocast
+    from torch.amp.autocast_mode import _exit_autocast as exit_autocast
+
+versions.require("torch", _ModuleStackTracer, "call_module getattr")
 
 # A child would inherit a trace's patches and locks, with no thread to undo them, so a fork waits.
 # The lock of thread pools, which a compile needs meanwhile, is registered earlier and taken later.
@@ -60,7 +70,7 @@ _CHATTY_LOGGERS = (
 
 @contextlib.contextmanager
 def quiet_export() -> Iterator[None]:
-    """Export would log each failure with its traceback, and print the graph so far, twice."""
+    """Silences export, which logs each failure with its traceback and prints the graph twice."""
     with contextlib.ExitStack() as restore:
         for logger in map(logging.getLogger, _CHATTY_LOGGERS):
             restore.callback(logger.setLevel, logger.level)
@@ -70,14 +80,14 @@ def quiet_export() -> Iterator[None]:
 
 
 def record_every_line() -> None:
-    """The running trace would otherwise note only lines in methods named `forward`."""
+    """Makes the running trace record source lines outside methods named `forward` too."""
     if mode := get_proxy_mode():
         mode.tracer._record_forward_stack_traces_only = False
 
 
 @contextlib.contextmanager
 def only_this_threads_modules() -> Iterator[None]:
-    """Export's tracer would otherwise take in the modules that other threads use meanwhile."""
+    """Keeps export's tracer from recording the modules that other threads call meanwhile."""
     owner, kind = threading.get_ident(), _ModuleStackTracer
     stock_call, stock_getattr = kind.call_module, kind.getattr
 
