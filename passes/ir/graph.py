@@ -7,8 +7,9 @@ parameters and results, and whatever no result needs is gone.
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from tvmcast.runtime.core.origin import Origin
 from tvmcast.runtime.core.symbolic import Shape, Size, map_sizes, product, symbols
 
 PARAMETERS = ("input", "weight")
+CONTROL, GATES = ("if", "while"), ("enter", "carried")
+"""Branches and loops, and the ways into their bodies. `control` explains them."""
+_NEVER_STATIC = frozenset({"input", *CONTROL, *GATES})
 Attrs = Mapping[str, Any]
 
 
@@ -80,7 +84,11 @@ class Node:
         return found
 
 
-def topological(results: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+def topological(
+    results: Iterable[Node],
+    stop: Container[Node] = (),
+    operands: Callable[[Node], Sequence[Node]] = operator.attrgetter("args"),
+) -> list[Node]:
     """Every node that `results` need, operands first, not looking behind those in `stop`."""
     order: list[Node] = []
     seen: set[Node] = set()
@@ -93,13 +101,13 @@ def topological(results: Iterable[Node], stop: Container[Node] = ()) -> list[Nod
             seen.add(node)
             stack.append((node, True))
             if node not in stop:
-                stack.extend((arg, False) for arg in reversed(node.args))
+                stack.extend((arg, False) for arg in reversed(operands(node)))
     return order
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A Relax function of one dataflow block."""
+    """A function, as its parameters and its results."""
 
     params: tuple[Node, ...]
     results: tuple[Node, ...]
@@ -118,7 +126,7 @@ class Graph:
         """The nodes whose values are known before any input arrives, and may be stored."""
         static: set[Node] = set()
         for node in self.nodes():
-            waits = node.op == "input" or "at_run_time" in node.attrs
+            waits = node.op in _NEVER_STATIC or "at_run_time" in node.attrs
             if not waits and static.issuperset(node.args) and not node.size_symbols():
                 static.add(node)
         return static

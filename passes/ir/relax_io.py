@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from tvmcast.passes.ir import stock_ops
+from tvmcast.passes.ir import control, stock_ops
 from tvmcast.passes.ir.graph import (
+    CONTROL,
+    GATES,
     PARAMETERS,
     Functions,
     Graph,
@@ -28,7 +31,9 @@ from tvmcast.runtime.errors import PassError, PolicyError
 
 # TVM prints the ops under this prefix as `R.tvmcast.add(x, y)`.
 _PREFIX = "relax.tvmcast."
-_NOT_CALLS = (*PARAMETERS, "call", "item")
+_NOT_CALLS = (*PARAMETERS, *CONTROL, *GATES, "call", "item")
+_LOOP = "tvmcast.variables"
+"""On the function of a loop: how many of its first parameters the loop changes."""
 _BINARY_NODES = {"floordiv": tirx.FloorDiv, "min": tirx.Min, "max": tirx.Max}
 _BINARY_READERS: dict[type, Callable[[Size, Size], Size]] = {
     tirx.Add: lambda left, right: left + right,
@@ -121,7 +126,7 @@ Callees = Mapping[str, tuple[ir.GlobalVar, Sequence[str]]]
 """Each kernel, with its `unbound_sizes`."""
 
 
-def _expression(node: Node, args: list[ir.Expr], sizes: Sizes, callees: Callees) -> ir.Expr:
+def _expression(callees: Callees, node: Node, args: list[ir.Expr], sizes: Sizes) -> ir.Expr:
     ty, span = sizes.type(node), _span(node.origin)
     attrs = {key: map_sizes(value, sizes.size) for key, value in node.attrs.items()}
     if node.op == "item":
@@ -134,27 +139,94 @@ def _expression(node: Node, args: list[ir.Expr], sizes: Sizes, callees: Callees)
     return ir.Call(callee, args + shape, attrs or None, None, span, ty)
 
 
-def _function(graph: Graph, callees: Callees, is_kernel: bool) -> relax.Function:
-    sizes = Sizes()
+def _sequence(blocks: list[relax.BindingBlock], value: ir.Expr) -> relax.SeqExpr:
+    output = relax.Var("results", value.ty)
+    last = relax.BindingBlock([relax.VarBinding(output, value)])
+    return _typed(relax.SeqExpr([*blocks, last], output), value.ty)
+
+
+def _packed(values: Sequence[ir.Expr]) -> ir.Expr:
+    return relax.Tuple(values) if values[1:] else values[0]
+
+
+class Writer:
+    """Writes one function's bindings. A branch is an `If`, and a loop a recursive function."""
+
+    def __init__(
+        self,
+        expression: Callable[[Node, list[ir.Expr], Sizes], ir.Expr],
+        loops: dict[ir.GlobalVar, relax.Function],
+    ) -> None:
+        self._expression, self._loops, self.sizes = expression, loops, Sizes()
+        self._names = map("lv{}".format, itertools.count())
+
+    def blocks(
+        self, results: Sequence[Node], values: dict[Node, ir.Expr], kind: type = relax.Var
+    ) -> list[relax.BindingBlock]:
+        """Binds what `results` need to variables of this `kind`, and adds those to `values`."""
+        blocks = []
+        steps = [node for node in control.steps(results) if node not in values]
+        for is_control, run in itertools.groupby(steps, lambda node: node.op in CONTROL):
+            bindings = []
+            for node in run:
+                if is_control:
+                    value = (self._if if node.op == "if" else self._while)(node, values)
+                else:
+                    value = self._expression(node, [values[x] for x in node.args], self.sizes)
+                values[node] = kind(next(self._names), self.sizes.type(node))
+                bindings.append(relax.VarBinding(values[node], value))
+            blocks.append((relax.BindingBlock if is_control else relax.DataflowBlock)(bindings))
+        return blocks
+
+    def _if(self, node: Node, outer: Mapping[Node, ir.Expr]) -> ir.Expr:
+        branches = []
+        for results in control.bodies_of(node):
+            values = {inner: outer[x] for inner, x in control.captured_by(node).items()}
+            blocks = self.blocks(results, values)
+            branches.append(_sequence(blocks, _packed([values[x] for x in results])))
+        choice = relax.If(outer[node.args[0]], *branches, _span(node.origin))
+        return _typed(choice, self.sizes.type(node))
+
+    def _while(self, node: Node, outer: Mapping[Node, ir.Expr]) -> ir.Expr:
+        variables, (updates,) = control.variables_of(node), control.bodies_of(node)
+        given = {x: x.args[0] for x in variables} | control.captured_by(node)
+        inner, count = Writer(self._expression, self._loops), len(variables)
+        params = [relax.Var(f"x{at}", inner.sizes.type(x)) for at, x in enumerate(given)]
+        blocks = inner.blocks(updates, values := dict(zip(given, params)))
+        name, symbols = ir.GlobalVar(f"loop{len(self._loops)}"), sorted(inner.sizes.symbols)
+
+        def call(args: list[ir.Expr], sizes: Sizes) -> ir.Expr:
+            shape = [relax.ShapeExpr(sizes.named(symbols))] if symbols else []
+            return ir.Call(name, args + shape, None, None, _span(node.origin), sizes.type(node))
+
+        again = _sequence(blocks, call([*map(values.get, updates), *params[count:]], inner.sizes))
+        choice = relax.If(params[0], again, _sequence([], _packed(params[:count])))
+        if symbols:
+            params.append(relax.Var("sizes", relax.ShapeType(inner.sizes.named(symbols))))
+        body = _sequence([], _typed(choice, again.ty))
+        self._loops[name] = relax.Function(params, body, body.ty).with_attr(_LOOP, count)
+        _typed(name, self._loops[name].ty)
+        return call([outer[x] for x in given.values()], self.sizes)
+
+
+def _function(graph: Graph, writer: Writer, is_kernel: bool) -> relax.Function:
+    sizes, is_straight = writer.sizes, all(node.op not in CONTROL for node in graph.nodes())
     params = [relax.Var(node.attrs["name"], sizes.type(node)) for node in graph.params]
-    values, bindings = dict(zip(graph.params, params)), list[relax.VarBinding]()
-    for node in graph.nodes():
-        if node.op not in PARAMETERS:
-            value = _expression(node, [values[arg] for arg in node.args], sizes, callees)
-            is_output = is_kernel and node in graph.results
-            values[node] = (relax.Var if is_output else relax.DataflowVar)(
-                f"lv{len(bindings)}", sizes.type(node)
-            )
-            bindings.append(relax.VarBinding(values[node], value))
-    if not is_kernel:
-        results = relax.Tuple([values[node] for node in graph.results])
-        bindings.append(relax.VarBinding(relax.Var("results", results.ty), results))
+    values = dict(zip(graph.params, params))
+    blocks = writer.blocks(graph.results, values, relax.DataflowVar if is_straight else relax.Var)
+    results = relax.Tuple([values[node] for node in graph.results])
+    if is_straight:
+        bindings = [binding for block in blocks for binding in block.bindings]
+        last = bindings.pop() if is_kernel else None
+        output = relax.Var(last.var.name, last.var.ty) if last else relax.Var("results", results.ty)
+        bindings.append(relax.VarBinding(output, last.value if last else results))
+        body = _typed(relax.SeqExpr([relax.DataflowBlock(bindings)], output), output.ty)
+    else:
+        body = _sequence(blocks, results)
     if unbound := unbound_sizes(graph, sizes.symbols):
         params.append(relax.Var("sizes", relax.ShapeType(sizes.named(unbound))))
-    output = bindings[-1].var
-    body = _typed(relax.SeqExpr([relax.DataflowBlock(bindings)], output), output.ty)
     inputs = sum(node.op == "input" for node in graph.params)
-    return relax.Function(params, body, output.ty).with_attr({**graph.attrs, "num_input": inputs})
+    return relax.Function(params, body, body.ty).with_attr({**graph.attrs, "num_input": inputs})
 
 
 _latest: collections.deque[tuple[dict[str, relax.Function], Functions]] = collections.deque(
@@ -168,18 +240,21 @@ def write(graphs: Functions) -> tvm.IRModule:
     kernels = {
         n.attrs["kernel"] for graph in graphs.values() for n in graph.nodes() if n.op == "call"
     }
-    functions = {
-        name: _function(graphs[name], {}, is_kernel=True) for name in graphs if name in kernels
-    }
-    names = {name: ir.GlobalVar(name) for name in graphs}
-    callees = {k: (_typed(names[k], f.ty), unbound_sizes(graphs[k])) for k, f in functions.items()}
-    for name in (name for name in graphs if name not in kernels):
-        functions[name] = _function(graphs[name], callees, is_kernel=False).with_attr(
-            "global_symbol", name
-        )
-        _typed(names[name], functions[name].ty)
-    _latest.append((functions, graphs))
-    return tvm.IRModule({names[name]: function for name, function in functions.items()})
+    callees: dict[str, tuple[ir.GlobalVar, Sequence[str]]] = {}
+    functions: dict[ir.GlobalVar, relax.Function] = {}
+    loops: dict[ir.GlobalVar, relax.Function] = {}
+    for name in sorted(graphs, key=lambda name: name not in kernels):
+        writer = Writer(functools.partial(_expression, callees), loops)
+        function = _function(graphs[name], writer, name in kernels)
+        variable = _typed(ir.GlobalVar(name), function.ty)
+        if name in kernels:
+            callees[name] = variable, unbound_sizes(graphs[name])
+        else:
+            function = function.with_attr("global_symbol", name)
+        functions[variable] = function
+    functions |= loops
+    _latest.append(({str(name.name_hint): each for name, each in functions.items()}, graphs))
+    return tvm.IRModule(functions)
 
 
 def _read_value(value: object) -> Any:
@@ -221,37 +296,85 @@ def _read_call(call: ir.Call, args: tuple[Node, ...], origin: Origin) -> Node:
     return Node(op, args, *first, attrs, origin, tuple(further))
 
 
-def _read_function(function: relax.Function) -> Graph:
-    attrs = _read_attrs(function.attrs)
-    inputs, _ = attrs.pop("num_input", len(function.params)), attrs.pop("global_symbol", None)
-    values: dict[ir.Var, Any] = {
-        var: Node(PARAMETERS[at >= inputs], (), *_read_types(var.ty)[0], {"name": str(var.name)})
-        for at, var in enumerate(function.params)
-        if isinstance(var.ty, relax.TensorType)
-    }
-    params = tuple(values.values())
+def _entered(value: Any) -> Any:
+    if isinstance(value, Node) and not value.further:
+        return control.enter(value)
+    return tuple(map(_entered, value if isinstance(value, tuple) else control.results_of(value)))
 
-    def value_of(expr: ir.Expr) -> Any:
+
+class _Reader:
+    """Reads the bindings of a function or of a body, each as a node or a tuple of them."""
+
+    def __init__(
+        self,
+        loops: Mapping[str, relax.Function],
+        values: dict[ir.Var, Any],
+        outer: "_Reader | None" = None,
+        own_loop: str = "",
+    ) -> None:
+        self._loops, self._values, self._outer, self._own_loop = loops, values, outer, own_loop
+
+    def results(self, sequence: relax.SeqExpr) -> tuple[Node, ...]:
+        for binding in (binding for block in sequence.blocks for binding in block.bindings):
+            self._values[binding.var] = self._value(binding.value)
+        results = self._value(sequence.body)
+        return results if isinstance(results, tuple) else (results,)
+
+    def _value(self, expr: ir.Expr) -> Any:
         if isinstance(expr, ir.Var):
-            return values[expr]
+            if expr not in self._values and self._outer:
+                self._values[expr] = _entered(self._outer._value(expr))
+            return self._values[expr]
         if isinstance(expr, relax.Tuple):
-            return tuple(map(value_of, expr.fields))
+            return tuple(map(self._value, expr.fields))
         if isinstance(expr, relax.TupleGetItem):
-            whole = value_of(expr.tuple_value)
+            whole = self._value(expr.tuple_value)
             if isinstance(whole, tuple):
                 return whole[expr.index]
             with coming_from(_read_origin(expr, [whole])):
                 return item(whole, expr.index)
+        if isinstance(expr, relax.If):
+            with coming_from(_read_origin(expr, [condition := self._value(expr.cond)])):
+                sides = expr.true_branch, expr.false_branch
+                bodies = (_Reader(self._loops, {}, self).results(side) for side in sides)
+                return _like(expr, control.branch(condition, *bodies))
         if not isinstance(expr, ir.Call):
             return stock_ops.constant(expr)
-        args = tuple(value_of(arg) for arg in expr.args if not isinstance(arg, relax.ShapeExpr))
-        return _read_call(expr, args, _read_origin(expr, [x for x in args if isinstance(x, Node)]))
+        args = tuple(self._value(arg) for arg in expr.args if not isinstance(arg, relax.ShapeExpr))
+        origin = _read_origin(expr, [x for x in args if isinstance(x, Node)])
+        name = str(expr.op.name_hint) if isinstance(expr.op, ir.GlobalVar) else None
+        if name not in self._loops:
+            return _read_call(expr, args, origin)
+        with coming_from(origin):
+            return args if name == self._own_loop else _like(expr, self._loop(name, args))
 
-    for block in function.body.blocks:
-        for binding in block.bindings:
-            values[binding.var] = value_of(binding.value)
-    results = value_of(function.body.body)
-    return Graph(params, results if isinstance(results, tuple) else (results,), attrs)
+    def _loop(self, name: str, args: Sequence[Node]) -> list[Node]:
+        function = self._loops[name]
+        count = int(function.attrs[_LOOP])
+        variables = tuple(map(control.carried, args[:count], range(count)))
+        params = (*variables, *map(control.enter, args[count:]))
+        inner = _Reader(self._loops, dict(zip(function.params, params)), own_loop=name)
+        choice, *others = [x.value for block in function.body.blocks for x in block.bindings]
+        if isinstance(choice, relax.If) and not others and inner._value(choice.cond) is params[0]:
+            again, last = inner.results(choice.true_branch), inner.results(choice.false_branch)
+            if last == variables and again[count:] == params[count:] and len(again) == len(params):
+                return control.loop(variables, again[:count])
+        raise PassError(f"a pass changed how {name} repeats, and tvmcast builds only a plain loop")
+
+
+def _like(expr: ir.Expr, results: Sequence[Node]) -> Node | tuple[Node, ...]:
+    return tuple(results) if isinstance(expr.ty, ir.TupleType) else results[0]
+
+
+def _read_function(function: relax.Function, loops: Mapping[str, relax.Function]) -> Graph:
+    attrs = _read_attrs(function.attrs)
+    inputs, _ = attrs.pop("num_input", len(function.params)), attrs.pop("global_symbol", None)
+    params = {
+        var: Node(PARAMETERS[at >= inputs], (), *_read_types(var.ty)[0], {"name": str(var.name)})
+        for at, var in enumerate(function.params)
+        if isinstance(var.ty, relax.TensorType)
+    }
+    return Graph(tuple(params.values()), _Reader(loops, dict(params)).results(function.body), attrs)
 
 
 def read(module: tvm.IRModule) -> Functions:
@@ -265,7 +388,8 @@ def read(module: tvm.IRModule) -> Functions:
         name for name, each in functions.items() if not isinstance(each, relax.Function)
     ]:
         raise PassError(f"{foreign[0]} is not a Relax function, and tvmcast builds only those")
-    return {name: _read_function(function) for name, function in functions.items()}
+    loops = {name: f for name, f in functions.items() if f.attrs and _LOOP in f.attrs}
+    return {name: _read_function(f, loops) for name, f in functions.items() if name not in loops}
 
 
 # What a pass raises comes back through C++ as a RuntimeError, unless TVM knows its class.

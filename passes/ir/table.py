@@ -41,7 +41,7 @@ class OpDef:
     dtype: DtypeRule | None = None
     """Where this or `shape` is None, a call declares its type."""
     results: int | None = 1
-    """None if it has one for each operand."""
+    """None if that depends on its operands."""
     reads_once: bool = False
     """Whether it reads each element of an operand about once, so that it can be inlined."""
     has_effect: bool = False
@@ -235,6 +235,10 @@ OPS: Mapping[str, OpDef] = {
     "softmax": OpDef(Fusion.NONE, 1, "axis", _first, _computed),
     "result": OpDef(Fusion.NONE, _SOME, "typing", _first, None),
     "item": OpDef(Fusion.NONE, 1, "index"),
+    "if": OpDef(Fusion.NONE, range(3, ANY_NUMBER), results=None),
+    "while": OpDef(Fusion.NONE, range(2, ANY_NUMBER), results=None),
+    "enter": OpDef(Fusion.NONE, 1, "", _first, _first),
+    "carried": OpDef(Fusion.NONE, 1, "index", _first, _first),
     "call": OpDef(Fusion.NONE, range(ANY_NUMBER), "kernel"),
     "input": OpDef(Fusion.NONE, 0, "name"),
     "weight": OpDef(Fusion.NONE, 0, "name"),

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node
+from tvmcast.passes.ir import control
+from tvmcast.passes.ir.graph import CONTROL, GATES, PARAMETERS, Graph, Node
 from tvmcast.passes.ir.table import OPS, Fusion
 from tvmcast.runtime.core.dtypes import DTYPES, widened
 from tvmcast.runtime.core.symbolic import Size
@@ -27,6 +28,19 @@ def _elementwise_faults(node: Node) -> Iterator[str]:
         yield "its condition is not bool"
 
 
+def _control_faults(node: Node) -> Iterator[str]:
+    variables = control.variables_of(node)
+    if node.args[0].types != (((), "bool"),):
+        yield "its condition is not a bool of rank 0"
+    if any((x.op, x.attrs.get("index")) != ("carried", at) for at, x in enumerate(variables)):
+        yield "its first operands are not its variables"
+    for results in control.bodies_of(node):
+        if tuple(x.types[0] for x in results) != node.types:
+            yield "a body's results do not have its types"
+        if any(x.op == "carried" and x not in variables for x in control.steps(results)):
+            yield "a body reads another loop's variable, and not through 'enter'"
+
+
 def _faults(node: Node, functions: Mapping[str, Graph]) -> Iterator[str]:
     op = OPS.get(node.op)
     if op is None or node.dtype not in DTYPES:
@@ -44,6 +58,8 @@ def _faults(node: Node, functions: Mapping[str, Graph]) -> Iterator[str]:
             x.types for x in (*node.args, node)
         ]:
             yield "its types are not its kernel's"
+    elif node.op in CONTROL:
+        yield from _control_faults(node)
     elif len(node.types) != (op.results or len(node.args)):
         yield f"it has {len(node.types)} results"
     if op.dtype and (dtype := op.dtype([arg.dtype for arg in node.args], node.attrs)) != node.dtype:
@@ -59,10 +75,12 @@ def _faults(node: Node, functions: Mapping[str, Graph]) -> Iterator[str]:
 
 def verify(functions: Mapping[str, Graph], after: str) -> None:
     for name, graph in functions.items():
-        params = set(graph.params)
+        params, outermost = set(graph.params), set(control.steps(graph.results))
         for node in graph.nodes():
             is_stray = node.op in PARAMETERS and node not in params
             fault = "it is not a parameter" if is_stray else next(_faults(node, functions), None)
+            if node.op in GATES and node in outermost:
+                fault = "it is read outside its body"
             if fault:
                 place = f", from {node.origin}" if node.origin.op else ""
                 raise PassError(

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tvmcast.passes.ir import cost, ops
-from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node, coming_from
+from tvmcast.passes.ir import control, cost, ops
+from tvmcast.passes.ir.graph import CONTROL, PARAMETERS, Graph, Node, coming_from
 from tvmcast.passes.transforms.non_weights import CARRIES_MASKS, Flows, is_no_weight
 from tvmcast.passes.transforms.overflow import Cures
 from tvmcast.passes.transforms.prequantised import is_widening
@@ -118,6 +118,8 @@ class _Autocast:
         self.measured: dict[tuple[Callable[[Node], Node], Node], list[Origin]] = {}
         """For a way to measure and a weight, the ops that stay float32 if it does not fit."""
         self.observed: list[Node] = []
+        self.observable = set(control.steps(graph.results) if precision.observes else ())
+        """A value inside a branch or a loop cannot be a result."""
         self.rules: dict[Origin, tuple[str, str]] = {}
         self.flows = Flows(graph)
         self.weights: set[Node] = set()
@@ -222,6 +224,9 @@ class _Autocast:
         return self.narrowed[value]
 
     def visit(self, node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op in (*CONTROL, "carried"):
+            # Both branches, and every round of a loop, must agree on each dtype.
+            return node.with_args(*(ops.cast(x, old.dtype) for x, old in zip(args, node.args)))
         rule, reason = self.rule(node.origin)
         operands = list(args)
         if rule in INTEGER_TIERS and node.op in _WEIGHT_OPERANDS:
@@ -253,7 +258,7 @@ class _Autocast:
         else:
             guard = self.guard(node, node) if dtype == self.low else None
             value = ops.cast(operands[0], dtype, self.saturation(node), guard)
-        if self.precision.observes and node not in self.static and _computes(node):
+        if node in self.observable and node not in self.static and _computes(node):
             self.observed.append(value)
             self.precision.observed.append(self.precision.decisions[-1])
         return value

@@ -13,8 +13,16 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tvmcast.passes.ir import ops
-from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node, coming_from, topological
+from tvmcast.passes.ir import control, ops
+from tvmcast.passes.ir.graph import (
+    CONTROL,
+    GATES,
+    PARAMETERS,
+    Graph,
+    Node,
+    coming_from,
+    topological,
+)
 from tvmcast.passes.ir.table import OPS, Fusion, named
 from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.passes.transforms.updates import join_updates
@@ -24,6 +32,7 @@ from tvmcast.runtime.core.symbolic import Shape, exact_quotient, product
 
 _INLINED = named(Fusion.ELEMENTWISE, Fusion.PLACING)
 _ONE_STEP = frozenset({"add", "sub", "mul", "neg"})
+_NO_KERNEL = ("item", *CONTROL, *GATES)
 _MAX_OPS = 96
 _MOST_PARTS, _LONGEST_LIST = 8, 4096
 _MASK_STEPS = _ONE_STEP | {"and", "or", "not", "eq", "lt", "le", "where", "cast", "copy"}
@@ -122,6 +131,12 @@ class _Partition:
         order = graph.nodes()
         self._masks = _unstored_masks(order)
         for node in order:
+            if node.op in (*CONTROL, *GATES):
+                self.stored.update(x for x in node.args if x.op not in PARAMETERS)
+            if node.op == "while":
+                (updates,) = control.bodies_of(node)
+                copied = (x.args[0] for x in updates if x.op == "copy")
+                self.stored.update(x for x in copied if x.op not in PARAMETERS)
             if node.op == "reduce":
                 self._after_reduction[node] = {_rows(node)}
             elif node.op in ops.ELEMENTWISE:
@@ -183,6 +198,44 @@ class _Partition:
         return all(a == _SAME or (a.kind != "once" and a.detail in reductions) for a in accesses)
 
 
+def _distinct_values(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The nodes, with a copy of each that no kernel of its own would write."""
+    values: dict[Node, None] = {}
+    for node in nodes:
+        with coming_from(node.origin):
+            is_borrowed = node.op in (*PARAMETERS, *GATES) or _is_free(node) or node in values
+            values[ops.copy(node) if is_borrowed else node] = None
+    return tuple(values)
+
+
+def _last_writes(loop: Node) -> Iterator[Node]:
+    """For each of a loop's variables, the value that is written over it at the end of a round.
+
+    That is a copy, since the update's own kernel may still read the variable. A scatter into one
+    that nothing else reads works in place, so stacking a row does not copy the whole stack.
+    """
+    (updates,) = control.bodies_of(loop)
+    uses = Counter([*updates, *(x for n in control.steps(updates) for x in control.operands(n))])
+    for variable, update in zip(control.variables_of(loop), updates):
+        scatters = update.op == "scatter" and update.args[0] is variable
+        if update is variable or (scatters and uses[variable] == uses[update] == 1):
+            yield update
+        else:
+            yield ops.copy(*_distinct_values([update]))
+
+
+def _with_own_operands(node: Node) -> Node:
+    """Adds the copies that let a plan put a body's results where its node's results are."""
+    if node.op == "while":
+        return node.with_args(*control.variables_of(node), *_last_writes(node))
+    if node.op == "if":
+        results = (x for body in control.bodies_of(node) for x in _distinct_values(body))
+        node = node.with_args(node.args[0], *results)
+    if node.op == "carried" or (node.op in ("enter", "if") and _is_free(node.args[0])):
+        return node.with_args(ops.copy(node.args[0]), *node.args[1:])
+    return node
+
+
 def _own_results(graph: Graph) -> Graph:
     """Makes every result a value of its own, which a kernel writes to the caller's memory."""
     transposed = {node for node in graph.results if node.op == "permute"}
@@ -190,16 +243,12 @@ def _own_results(graph: Graph) -> Graph:
         if node.op not in ops.ELEMENTWISE:
             transposed.difference_update(node.args)
 
-    def transposed_once(node: Node, args: tuple[Node, ...]) -> Node:
-        return ops.copy(node.with_args(*args)) if node in transposed else node.with_args(*args)
+    def with_copies(node: Node, args: tuple[Node, ...]) -> Node:
+        new = node.with_args(*args)
+        return ops.copy(new) if node in transposed else _with_own_operands(new)
 
-    graph = graph.map(transposed_once)
-    results: dict[Node, None] = {}
-    for node in graph.results:
-        with coming_from(node.origin):
-            is_borrowed = node.op in PARAMETERS or _is_free(node) or node in results
-            results[ops.copy(node) if is_borrowed else node] = None
-    return join_updates(replace(graph, results=tuple(results)))
+    graph = graph.map(with_copies)
+    return join_updates(replace(graph, results=_distinct_values(graph.results)))
 
 
 def _extract(root: Node, stored: set[Node]) -> tuple[Graph, Node]:
@@ -241,8 +290,8 @@ def _fuse_function(graph: Graph, kernels: dict[str, Graph]) -> Graph:
     stored = _Partition(graph).stored
     calls = {node: node for node in graph.params}
     for root in graph.nodes():
-        if root.op == "item":
-            calls[root] = root.with_args(calls[root.args[0]])
+        if root.op in _NO_KERNEL:
+            calls[root] = root.with_args(*(calls[arg] for arg in root.args))
         elif root in stored:
             kernel, call = _extract(root, stored)
             kernels.setdefault(call.attrs["kernel"], kernel)
@@ -254,7 +303,7 @@ def members(graph: Graph) -> Iterator[tuple[str, set[Origin]]]:
     """For each call that `fuse` would make: its kernel, and the ops that it computes."""
     graph = _own_results(graph)
     stored = _Partition(graph).stored
-    for root in (node for node in graph.nodes() if node in stored and node.op != "item"):
+    for root in (node for node in graph.nodes() if node in stored and node.op not in _NO_KERNEL):
         kernel, call = _extract(root, stored)
         computed = (n for n in kernel.nodes() if n.op != "input" and not _is_free(n))
         yield call.attrs["kernel"], {node.origin for node in computed}

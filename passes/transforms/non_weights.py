@@ -13,8 +13,9 @@ from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node
 from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.runtime.core.dtypes import FLOATS
 
-_MOVING = ops.VIEWS | {"cast", "concat", "copy", "gather", "pad", "result"}
+_MOVING = ops.VIEWS | {"cast", "concat", "copy", "enter", "gather", "pad", "result"}
 CARRIES_MASKS = _MOVING | {"add", "maximum", "minimum", "mul", "neg", "scatter", "sub", "where"}
+CARRIES_MASKS |= {"carried", "if", "item", "while"}
 _PERIODIC = ("sin", "cos")
 _PRODUCTS = ("attention", "attention_with_totals", "conv", "matmul", "recurrent")
 _MOST_COORDINATES = 4

@@ -73,6 +73,7 @@ def _function_in_c(contents: Contents, name: str, offsets: Mapping[str, int]) ->
         "scratch": plan.slots,
         "state": [offsets[spec["name"]] for spec in manifest["state"]],
         "weights": [offsets[key] for key in document["constants"]],
+        "blocks": [n for x in plan.blocks for n in (-1 if x.test is None else x.test, x.target)],
     }
     fields = [
         f".{key} = LIST({', '.join(['0', *(_in_c(n, symbols) for n in sizes)])})"

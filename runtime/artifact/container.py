@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from tvmcast.runtime.core import atomic
 from tvmcast.runtime.errors import ArtifactError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAGIC = b"\x89TVMCAST"
 LARGEST_MANIFEST = 16 << 20
 DEEPEST_MANIFEST = 64

@@ -54,6 +54,11 @@ def _from_version_1(manifest: Document, sections: Mapping[str, memoryview]) -> D
     }
 
 
+def _with_no_blocks(function: Document) -> Document:
+    """Before version 3, a plan had no branches or loops."""
+    return {**function, "plan": {**function["plan"], "blocks": []}}
+
+
 def _generation_from_opening(old: Document) -> Document:
     """The first generators kept a decoder's opening tokens, and not the settings behind them."""
     settings, speech, opening = dict(old["settings"]), None, old["opening"]
@@ -81,8 +86,13 @@ def _generation_from_opening(old: Document) -> Document:
 def migrated(manifest: Document, sections: Mapping[str, memoryview]) -> Document:
     """The manifest in today's format. Its `format_version` stays that of the file."""
     if "opening" in manifest.get("generation", {}):
-        return {**manifest, "generation": _generation_from_opening(manifest["generation"])}
-    return _from_version_1(manifest, sections) if manifest["format_version"] == 1 else manifest
+        manifest = {**manifest, "generation": _generation_from_opening(manifest["generation"])}
+    if manifest["format_version"] == 1:
+        manifest = _from_version_1(manifest, sections)
+    if manifest["format_version"] <= 2 and "plan" in manifest:
+        others = {name: _with_no_blocks(x) for name, x in manifest["other_functions"].items()}
+        manifest = {**_with_no_blocks(manifest), "other_functions": others}
+    return manifest
 
 
 def graphs_in(manifest: Document, sections: Mapping[str, memoryview]) -> dict[str, Document]:

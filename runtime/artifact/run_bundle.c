@@ -33,6 +33,7 @@ typedef struct {
 /* One function of the model at given sizes. Tensors are in bytes, state and weights by offset. */
 typedef struct {
   List sizes, inputs, outputs, scratch, state, weights;
+  List blocks; /* For each: the position of its test or -1, and its target. */
   const char *suffix;
 } Function;
 
@@ -73,7 +74,7 @@ static TVMFFIObjectHandle member(TVMFFIAny module, const char *name) {
   return CALL(global("ffi.ModuleGetFunction"), module, TEXT(name), BOOL(0)).v_obj;
 }
 
-static TVMFFIObjectHandle load_main(const char *suffix) {
+static TVMFFIAny load_vm(const char *suffix) {
   char program_path[64], kernels_path[64];
   snprintf(program_path, sizeof program_path, "lib/program%s.bin", suffix);
   snprintf(kernels_path, sizeof kernels_path, "./lib/kernels%s.so", suffix);
@@ -85,7 +86,7 @@ static TVMFFIObjectHandle load_main(const char *suffix) {
   CALL(global("ffi.ModuleImportModule"), program, kernels);
   TVMFFIAny vm = call(member(program, "vm_load_executable"), NULL, 0);
   CALL(member(vm, "vm_initialization"), INT(kDLCPU), INT(0), INT(1));
-  return member(vm, "main");
+  return vm;
 }
 
 static char *allocate(int64_t bytes) {
@@ -125,6 +126,22 @@ static void protect(const char *input, char **outputs) {
     require(!is_same_file(input, outputs[i]), "an output would overwrite the input ", input);
 }
 
+/* Runs a function that has branches or loops. After an overflow no condition holds. */
+static void run_blocks(TVMFFIAny vm, List blocks, int64_t *table) {
+  int count = blocks.length / 2;
+  TVMFFIObjectHandle functions[count];
+  for (int i = 0; i < count; i++) {
+    char name[32];
+    snprintf(name, sizeof name, "main.%d", i);
+    functions[i] = member(vm, name);
+  }
+  for (int i = 0; i < count;) {
+    CALL(functions[i], INT((intptr_t)table));
+    int64_t test = blocks.at[2 * i];
+    i = test >= 0 && table[-1] < 0 && *(char *)table[test] ? i + 1 : blocks.at[2 * i + 1];
+  }
+}
+
 static int run(const Function *f, char **paths) {
   char *artifact = read_artifact();
 
@@ -144,7 +161,9 @@ static int run(const Function *f, char **paths) {
   for (int i = 0; i < f->weights.length; i++) *next++ = (intptr_t)(artifact + f->weights.at[i]);
   for (int i = 0; i < f->scratch.length; i++) *next++ = (intptr_t)allocate(f->scratch.at[i]);
 
-  CALL(load_main(f->suffix), INT((intptr_t)table));
+  TVMFFIAny vm = load_vm(f->suffix);
+  if (f->blocks.length) run_blocks(vm, f->blocks, table);
+  else CALL(member(vm, "main"), INT((intptr_t)table));
   require(table[-1] >> 32 <= 0, "a value overflows float16; Python's loader names the op", "");
 
   for (int i = 0; i < OUTPUTS; i++) {

@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm_ffi
 
@@ -13,7 +14,7 @@ from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.errors import KERNEL_ERRORS
 from tvmcast.runtime.execution import native, threads
 from tvmcast.runtime.execution.memory import Scratch, lay_out
-from tvmcast.runtime.execution.plan import Plan
+from tvmcast.runtime.execution.plan import Plan, Timings
 
 _CPU, _NAIVE_ALLOCATOR = 1, 1
 _WORD = ctypes.sizeof(ctypes.c_int64)
@@ -41,8 +42,10 @@ class CodeInMemory:
 class _Frame:
     """The VM and the table of one call in flight."""
 
-    def __init__(self, entry: tvm_ffi.Function, plan: Plan, constants: Sequence[int]) -> None:
-        self.entry, self._plan = entry, plan
+    def __init__(
+        self, functions: Sequence[tvm_ffi.Function], plan: Plan, constants: Sequence[int]
+    ) -> None:
+        self.functions, self._plan = functions, plan
         head = len(plan.symbols) + len(plan.inputs) + len(plan.outputs)
         self._first_slot = head + len(constants)
         length = self._first_slot + len(plan.slots)
@@ -67,6 +70,10 @@ class _Frame:
             self.table[self._first_slot :] = [base + offset for offset in self._offsets]
             self._base = base
 
+    def holds(self, position: int) -> bool:
+        """Reads a condition. After an overflow none holds, so that no loop spins on NaN."""
+        return self.words[0] < 0 and ctypes.c_bool.from_address(self.table[position]).value
+
 
 class CpuRunner:
     """One entry of some code, bound to its constants. Safe to call from several threads."""
@@ -88,7 +95,8 @@ class CpuRunner:
         vm["vm_initialization"](_CPU, 0, _NAIVE_ALLOCATOR)
         if instrument:
             vm["set_instrument"](instrument)
-        return _Frame(vm[self._entry], self._plan, self._constants)
+        names = [f"{self._entry}.{at}" for at in range(len(self._plan.blocks))] or [self._entry]
+        return _Frame([vm[name] for name in names], self._plan, self._constants)
 
     def __call__(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> None:
         """Runs on the inputs and outputs at `addresses`, which must match the plan."""
@@ -99,22 +107,26 @@ class CpuRunner:
         self._run(frame, sizes, addresses)
         self._idle.append(frame)
 
-    def time_kernels(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> list[float]:
-        """Runs once, and returns the seconds that each of the plan's calls took."""
-        stamps: list[float] = []
+    def time_kernels(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> Timings:
+        """Runs once, and times each call that is made."""
+        stamps: list[tuple[int, float]] = []
 
-        def stamp(*_: object) -> int:
-            stamps.append(time.perf_counter())
+        def stamp(*given: Any) -> int:
+            # The VM gives four things about the call, and then the table and the call's number.
+            stamps.append((given[5], time.perf_counter()))
             return 0
 
         self._run(self._new_frame(stamp), sizes, addresses)
-        return [end - start for start, end in zip(stamps[::2], stamps[1::2])]
+        return [(call, end - start) for (call, start), (_, end) in zip(stamps[::2], stamps[1::2])]
 
     def _run(self, frame: _Frame, sizes: Mapping[str, int], addresses: Sequence[int]) -> None:
         arena = self._scratch.take(frame.scratch_bytes(sizes))
         frame.place(arena.addresses[0], addresses)
         try:
-            threads.run(frame.entry, ctypes.addressof(frame.table), self._plan.parallel)
+            table, plan = ctypes.addressof(frame.table), self._plan
+            # Python takes the jumps, so Ctrl-C can end a loop.
+            for block in plan.walk(frame.holds) if plan.blocks else (0,):
+                threads.run(frame.functions[block], table, plan.parallel)
         except (IndexError, ValueError, AssertionError) as error:
             if not (overflow := self._plan.overflow(frame.words[0])):
                 origin = self._plan.origins[frame.words[0]]

@@ -138,12 +138,13 @@ class Model:
 
         def timed(name: str, sizes: Mapping[str, int], addresses: Sequence[int]) -> None:
             plan = self._instance.program.functions[name].plan
-            names, flops = (
-                (name for name, _ in plan.calls),
-                (evaluate(n, sizes) for n in plan.flops),
+            flops = [evaluate(n, sizes) for n in plan.flops]
+            runs.append(
+                [
+                    KernelTime(plan.calls[at][0], plan.origins[at], seconds, flops[at])
+                    for at, seconds in self._instance.time(name, sizes, addresses)
+                ]
             )
-            seconds = self._instance.time(name, sizes, addresses)
-            runs.append(list(map(KernelTime, names, plan.origins, seconds, flops)))
 
         for _ in range(_PROFILED_RUNS):
             call(timed)

@@ -1,5 +1,6 @@
 """What a compiled function needs in order to run, as data."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,8 @@ from tvmcast.runtime.core.symbolic import Shape, Size, product
 from tvmcast.runtime.errors import PrecisionOverflowError
 
 _TENSORS = ("inputs", "outputs", "constants")
+Timings = list[tuple[int, float]]
+"""Each call that a run made, by its number in the plan, with the seconds that it took."""
 
 
 class TensorSpec(NamedTuple):
@@ -45,6 +48,16 @@ class Guard(NamedTuple):
     advice: str
 
 
+class Block(NamedTuple):
+    """A run of a plan's calls, and where to go after it."""
+
+    start: int
+    stop: int
+    test: int | None
+    """The position of a bool. If that is true, the next block follows instead of the target."""
+    target: int
+
+
 @dataclass(frozen=True)
 class Plan:
     """The function takes one table of 64-bit words: the values of `symbols`, then the addresses of
@@ -70,6 +83,17 @@ class Plan:
     """The FLOPs of each call's matrix products."""
     results: tuple[int, ...]
     """How many results each call has."""
+    blocks: tuple[Block, ...]
+    """Its branches and loops. With none, all the calls run once, in order."""
+
+    def walk(self, holds: Callable[[int], bool]) -> Iterator[int]:
+        """Yields the number of each block to run. `holds` reads the bool at a position."""
+        at = 0
+        while at < len(self.blocks):
+            start, stop, test, target = self.blocks[at]
+            if start < stop:
+                yield at
+            at = at + 1 if test is not None and holds(test) else target
 
     def overflow(self, code: int) -> PrecisionOverflowError | None:
         found = (guard for guard in self.guards if guard.code == code)
@@ -104,4 +128,5 @@ class Plan:
             tuple(Guard(code, Origin(*origin), text) for code, origin, text in document["guards"]),
             tuple(map(symbolic.from_json, document["flops"])),
             tuple(document["results"]),
+            tuple(Block(*block) for block in document["blocks"]),
         )

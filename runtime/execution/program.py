@@ -13,7 +13,7 @@ from tvmcast.runtime.execution.gpu.driver import Gpu
 from tvmcast.runtime.execution.gpu.runner import GpuRunner, default_gpu
 from tvmcast.runtime.execution.gpu.tensor import GpuTensor
 from tvmcast.runtime.execution.memory import Scratch
-from tvmcast.runtime.execution.plan import Plan
+from tvmcast.runtime.execution.plan import Plan, Timings
 
 Code = LinkedCode | CodeInMemory | GpuCode
 
@@ -89,6 +89,6 @@ class Instance:
         """Runs a function on the inputs and outputs at `addresses`, which must match its plan."""
         self._runners[name](sizes, addresses)
 
-    def time(self, name: str, sizes: Mapping[str, int], addresses: Sequence[int]) -> list[float]:
+    def time(self, name: str, sizes: Mapping[str, int], addresses: Sequence[int]) -> Timings:
         """As `run`, and returns the seconds that each kernel call took."""
         return self._runners[name].time_kernels(sizes, addresses)

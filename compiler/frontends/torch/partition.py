@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from tvmcast.compiler.build import lowered
+from tvmcast.compiler.frontends.torch.lowering import control
 from tvmcast.compiler.frontends.torch.lowering.driver import NotLowered
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.device import views
@@ -32,6 +33,10 @@ def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
+def _is_body(node: Node) -> bool:
+    return node.op == "get_attr" and isinstance(control.attribute(node), torch.fx.GraphModule)
+
+
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
@@ -49,7 +54,7 @@ def is_op(node: Node) -> bool:
 def _obstacle(node: Node, allows_gpu: bool) -> str | None:
     """What rules a node out before lowering is tried."""
     # AOTAutograd leaves it out for a checkpointed random op.
-    if any("val" not in x.meta for x in node.all_input_nodes):
+    if any("val" not in x.meta and not _is_body(x) for x in node.all_input_nodes):
         return "the shape of an operand was not traced"
     found = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
     for value in pytree.tree_leaves(found):
@@ -59,6 +64,9 @@ def _obstacle(node: Node, allows_gpu: bool) -> str | None:
             places = ("cpu", "tvm", *["cuda"] * allows_gpu)
             if value.device.type not in places or value.layout is not torch.strided:
                 return f"it is not on a dense tensor on one of the devices {', '.join(places)}"
+    if control.is_control(node):
+        is_read = (x.users and not _is_tensor(x) for x in node.users)
+        return "it returns a Python number" if any(is_read) else None
     if not isinstance(node.target, OpOverload):
         return "it has no lowering"
     if declaration(node.target).is_mutable:
@@ -100,6 +108,8 @@ def _segment(members: Sequence[Node], wanted: Sequence[Node]) -> Segment:
     operands: dict[Node, tuple[Node, Sequence[int]]] = {}
 
     def copy_of(node: Node) -> Node:
+        if node not in copies and _is_body(node):
+            copies[node] = graph.node_copy(node)
         if node not in copies:
             value = node.meta.get("val")
             copies[node] = placeholder = graph.placeholder(node.name)

@@ -1,4 +1,4 @@
-"""The launches of a plan at one set of sizes: one by one at first, and then as one graph."""
+"""The launches of some calls at one set of sizes: one by one at first, and then as one graph."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ from tvmcast.runtime.errors import AllocationError, TargetError
 from tvmcast.runtime.execution.gpu import driver
 from tvmcast.runtime.execution.gpu.code import GpuCode
 from tvmcast.runtime.execution.gpu.vendor import HANDLE
-from tvmcast.runtime.execution.plan import Plan
+from tvmcast.runtime.execution.plan import Plan, Timings
 
 
 class Module:
@@ -45,12 +45,13 @@ class _Launch(NamedTuple):
 class Launches:
     """A kernel takes the failure word's address, its call and repeat, and words of the table."""
 
-    def __init__(self, module: Module, plan: Plan, sizes: Mapping[str, int]) -> None:
+    def __init__(self, module: Module, plan: Plan, calls: range, sizes: Mapping[str, int]) -> None:
         self._module, self._vendor = module, module.gpu.vendor
-        self._launches: list[_Launch] = []
+        self._calls, self._launches = calls, list[_Launch]()
         words: list[int] = []
         places: list[tuple[int, int, int]] = []
-        for call, (kernel, positions) in enumerate(plan.calls):
+        for call in calls:
+            kernel, positions = plan.calls[call]
             for spec in module.code.launches[kernel]:
                 blocks, function = evaluate(spec.blocks, sizes), module.kernels[spec.function]
                 if blocks * spec.threads >= self._vendor.most_threads:
@@ -78,13 +79,16 @@ class Launches:
     def _node(self, launch: _Launch) -> object:
         return self._vendor.kernel_node(*launch[:3], self._parameters(launch))
 
-    def _one_by_one(self, stream: int, seconds: list[float] | None) -> None:
+    def _one_by_one(self, stream: int, timings: Timings | None) -> None:
+        seconds = {} if timings is None else dict.fromkeys(self._calls, 0.0)
         for launch in self._launches:
             start, grid = time.perf_counter(), (launch.blocks, 1, 1, launch.threads, 1, 1)
             self._vendor.launch(launch.function, *grid, 0, stream, self._parameters(launch), None)
-            if seconds is not None:
+            if timings is not None:
                 self._vendor.wait(stream)
                 seconds[launch.call] += time.perf_counter() - start
+        if timings is not None:
+            timings += seconds.items()
 
     def _build_graph(self) -> None:
         vendor, gpu, nodes = self._vendor, self._module.gpu, list[int]()
@@ -110,14 +114,14 @@ class Launches:
         self._vendor.replay(self._instance, stream)
 
     def run(
-        self, table: Sequence[int], stream: int, is_captured: bool, seconds: list[float] | None
+        self, table: Sequence[int], stream: int, is_captured: bool, timings: Timings | None
     ) -> None:
         """`table` is the plan's, followed by the address of the failure word."""
         values = np.array(table, np.int64)[self._sources]
         with self._lock:
             self._words[self._targets] = values
-            if self._has_run and self._launches and not is_captured and seconds is None:
+            if self._has_run and self._launches and not is_captured and timings is None:
                 self._as_graph(stream, values)
             else:
-                self._one_by_one(stream, seconds)
+                self._one_by_one(stream, timings)
             self._has_run = True

@@ -1,5 +1,6 @@
 """Runs a plan on a GPU."""
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from tvmcast.runtime.execution.gpu.code import ALIGNMENT, GpuCode
 from tvmcast.runtime.execution.gpu.driver import Gpu, GpuAddress
 from tvmcast.runtime.execution.gpu.launches import Launches, Module
 from tvmcast.runtime.execution.memory import lay_out
-from tvmcast.runtime.execution.plan import Plan
+from tvmcast.runtime.execution.plan import Plan, Timings
 
 _KEPT_SIZES = 64
 
@@ -42,10 +43,19 @@ def _explain(code: GpuCode, plan: Plan, failure: int) -> Exception:
     return KERNEL_ERRORS[error].of(message, plan.origins[failure])
 
 
+def _holds(word: checks.FailureWord, stream: int, table: Sequence[int], position: int) -> bool:
+    """Reads a condition. After a failure none holds, so that no loop spins on wrong values."""
+    condition = ctypes.c_bool()
+    word.gpu.vendor.download(ctypes.addressof(condition), table[position], 1, stream)
+    word.gpu.vendor.wait(stream)
+    return condition.value and not word.is_set
+
+
 class _Frame(NamedTuple):
     """What one set of sizes needs."""
 
-    launches: Launches
+    launches: list[Launches]
+    """Those of each block, or of the whole plan."""
     symbols: list[int]
     tensor_bytes: list[int]
     slots: list[int]
@@ -53,9 +63,9 @@ class _Frame(NamedTuple):
 
 
 def _frame(module: Module, plan: Plan, named: tuple[tuple[str, int], ...]) -> _Frame:
-    sizes = dict(named)
+    sizes, runs = dict(named), [range(block.start, block.stop) for block in plan.blocks]
     return _Frame(
-        Launches(module, plan, sizes),
+        [Launches(module, plan, calls, sizes) for calls in runs or [range(len(plan.calls))]],
         [size_named(name, sizes) for name in plan.symbols],
         [evaluate(spec.nbytes, sizes) for spec in (*plan.inputs, *plan.outputs)],
         *lay_out([evaluate(slot, sizes) for slot in plan.slots]),
@@ -79,6 +89,7 @@ class GpuRunner:
 
     An input or output at a `GpuAddress` is used where it is, on the caller's stream. Any other is
     copied. A call waits for the GPU once if it copies or has a check, and otherwise not at all.
+    It also waits to read the condition of each branch, and of each round of a loop.
     """
 
     def __init__(self, code: GpuCode, plan: Plan, constants: Sequence[OnHost]) -> None:
@@ -87,6 +98,7 @@ class GpuRunner:
         self._explain = functools.partial(_explain, code, plan)
         self._loaded: dict[Gpu, _Loaded] = {}
         used = {at - len(plan.symbols) for _, positions in plan.calls for at in positions}
+        used |= {x.test - len(plan.symbols) for x in plan.blocks if x.test is not None}
         self._used = sorted(used & set(range(len(plan.inputs) + len(plan.outputs))))
 
     def _gpu_of(self, addresses: Sequence[int]) -> Gpu:
@@ -97,7 +109,7 @@ class GpuRunner:
         return found.pop() if found else default_gpu(self.code)
 
     def __call__(
-        self, sizes: Mapping[str, int], addresses: Sequence[int], seconds: list[float] | None = None
+        self, sizes: Mapping[str, int], addresses: Sequence[int], timings: Timings | None = None
     ) -> None:
         gpu = self._gpu_of(addresses)
         with gpu.in_use() as stream:
@@ -105,6 +117,8 @@ class GpuRunner:
             reaches_host = not all(isinstance(addresses[at], GpuAddress) for at in self._used)
             if not is_captured:
                 checks.raise_earlier()
+            elif self.plan.blocks:
+                raise TargetError("a model that branches or loops on values cannot be captured")
             elif reaches_host or gpu not in self._loaded or not driver.pytorch_on(gpu.kind):
                 raise TargetError(
                     "to capture a model, use torch.cuda.graph and tensors on the GPU, and call it "
@@ -116,7 +130,7 @@ class GpuRunner:
             word = self._loaded[gpu].deferred_word if defers else checks.this_threads_word(gpu)
             if defers and self._can_fail:
                 checks.watch(word, self._explain)
-            self._enqueue(word, stream, is_captured, sizes, addresses, seconds)
+            self._enqueue(word, stream, is_captured, sizes, addresses, timings)
             if reaches_host or (self._can_fail and not defers):
                 gpu.vendor.wait(stream)
                 if word.is_set:
@@ -129,7 +143,7 @@ class GpuRunner:
         is_captured: bool,
         sizes: Mapping[str, int],
         addresses: Sequence[int],
-        seconds: list[float] | None,
+        timings: Timings | None,
     ) -> None:
         gpu, loaded, inputs = word.gpu, self._loaded[word.gpu], len(self.plan.inputs)
         frame, vendor, places = loaded.frame(tuple(sizes.items())), gpu.vendor, list(addresses)
@@ -148,16 +162,18 @@ class GpuRunner:
                     copy(places[at], addresses[at], nbytes, stream)
             slots = [block.address + offset for offset in frame.slots]
             table = [*frame.symbols, *places, *loaded.weights, *slots, word.address]
-            frame.launches.run(table, stream, is_captured, seconds)
+            holds = functools.partial(_holds, word, stream, table)
+            for number in self.plan.walk(holds) if self.plan.blocks else (0,):
+                frame.launches[number].run(table, stream, is_captured, timings)
             for at in staged:
                 if at >= inputs and (nbytes := frame.tensor_bytes[at]):
                     copy = vendor.copy if is_there[at] else vendor.download
                     copy(addresses[at], places[at], nbytes, stream)
 
-    def time_kernels(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> list[float]:
-        seconds = [0.0] * len(self.plan.calls)
-        self(sizes, addresses, seconds)
-        return seconds
+    def time_kernels(self, sizes: Mapping[str, int], addresses: Sequence[int]) -> Timings:
+        timings: Timings = []
+        self(sizes, addresses, timings)
+        return timings
 
 
 def default_gpu(code: GpuCode) -> Gpu:

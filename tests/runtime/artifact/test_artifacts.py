@@ -290,7 +290,7 @@ def header(text):
         (lambda data: b"PK\3\4" + data, "not a tvmcast artifact"),
         (lambda data: data[:-1] + b"?", "'weights' is damaged or altered"),
         (lambda data: data.replace(b'"float32"', b'"float64"'), "manifest is damaged or altered"),
-        (lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'), "version is 3"),
+        (lambda data: data.replace(b'"format_version": 3', b'"format_version": 4'), "version is 4"),
         (lambda data: header(b"[" * 10**6), "nested deeper than the limit of 64"),
         (lambda data: header(b" " * 2**25), "larger than the limit"),
     ],

@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tvmcast.compiler.frontends.torch.lowering import regions
+from tvmcast.compiler.frontends.torch.lowering import control, regions
 from tvmcast.compiler.frontends.torch.lowering.decomposition import is_composite
 from tvmcast.compiler.frontends.torch.lowering.origins import WAS_IN_PLACE
 from tvmcast.compiler.frontends.torch.lowering.table import LOWERINGS
@@ -79,6 +79,8 @@ def _drop_unseen_writes(graph: torch.fx.Graph) -> None:
 
 def _needs_tracing(node: Node, inputs: set[str]) -> bool:
     op = node.target
+    if op in control.MARKERS:
+        return False
     if op is enter_autocast:
         return bool(node.args[2])
     if not isinstance(op, OpOverload):

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from tvmcast.compiler.frontends.torch.capture import control_flow
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.device import ctc
@@ -206,7 +207,7 @@ class Watch(TorchFunctionMode):
                 notes[kind, name] = functools.partial(self._note_comparison, relation)
             for name, relation in (("sym_max", ">="), ("sym_min", "<=")):
                 notes[kind, name] = functools.partial(self._note_extreme, relation)
-        with contextlib.ExitStack() as patches, self:
+        with contextlib.ExitStack() as patches, self, control_flow.in_line():
             for (kind, name), note in notes.items():
                 method = self._noting(getattr(kind, f"__{name}__"), note)
                 patches.enter_context(_patched(kind, f"__{name}__", method))

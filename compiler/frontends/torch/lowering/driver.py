@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import sympy
 import torch
 
 from tvmcast.compiler.frontends.torch.lowering import (
     complex_numbers,
+    control,
     decomposition,
     origins,
     scalars,
@@ -38,6 +38,7 @@ from tvmcast.runtime.errors import UnsupportedOpError
 from tvmcast.runtime.torch_compat import HigherOrderOperator, OpOverload, declaration, pytree
 
 _NO_LOWERING = "it has no lowering"
+_ESCAPES = "a value that a branch or a loop computes is used outside it, and was not returned"
 _MOST_PLACES = 3
 _MOST_NESTED = 16
 _PROMOTING = {"cat", "stack", "hstack", "vstack", "where", "outer", "max", "min", "rsub", "diff"}
@@ -104,10 +105,8 @@ def _typing(
 class _Lowerer:
     def __init__(self) -> None:
         self.weights: dict[Node, torch.Tensor] = {}
-        self.kept: list[Node] = []
+        self.scope = control.Scope(self._next_seed)
         self.seed_input: Node | None = None
-        self.read_numbers: dict[sympy.Basic, Node] = {}
-        """The value behind each symbol that stands for a `.item()`."""
         self.op_seed: Node | None = None
         """The seed of the op that is being lowered, if the graph gives it one."""
         self.guards_overflow = False
@@ -120,6 +119,9 @@ class _Lowerer:
             self._seeds = itertools.count(1)
 
     def seed(self) -> Node:
+        return self.scope.seed()
+
+    def _next_seed(self) -> Node:
         if self.op_seed is None and self.seed_input is None:
             self.seed_input = Node("input", (), (), "int64", {"name": "seed"})
         source = self.op_seed or self.seed_input
@@ -127,7 +129,7 @@ class _Lowerer:
         return ops.add(source, next(self._seeds) << 48)
 
     def keep(self, node: Node) -> None:
-        self.kept.append(node)
+        self.scope.kept.append(node)
 
     def parameter(self, kind: str, name: str, traced: torch.Tensor | float) -> Node:
         if not isinstance(traced, torch.Tensor):
@@ -147,7 +149,7 @@ class _Lowerer:
         return self.weight(f"constant{len(self.weights)}", tensor)
 
     def number(self, value: Any) -> Any:
-        return scalars.lower_number(value, self.read_numbers)
+        return scalars.lower_number(value, self.scope.numbers)
 
     def call(
         self,
@@ -161,7 +163,7 @@ class _Lowerer:
         """Lowers one op. `marks` is off inside a decomposition that autocast treats as one op."""
         if op is torch.ops.aten._local_scalar_dense.default or op is torch.ops.aten.item.default:
             if isinstance(out, scalars.SYMBOLIC):
-                self.read_numbers[out.node.expr] = ops.reshape(lowered[0][0], ())
+                self.scope.numbers[out.node.expr] = ops.reshape(lowered[0][0], ())
             return None
         results = _tensors(out)
         shapes = [tuple(map(size_of, result.shape)) for result in results]
@@ -293,8 +295,8 @@ class NotLowered(UnsupportedOpError):
     def __init__(self, failures: list[tuple[str, str, Origin]] | str) -> None:
         super().__init__(failures if isinstance(failures, str) else _report(failures))
         found = [] if isinstance(failures, str) else failures
-        self.reasons = {origin.node: why or _NO_LOWERING for _, why, origin in found}
-        """Why each op was not lowered, by the name of its node."""
+        self.reasons = {x.node.partition(".")[0]: why or _NO_LOWERING for _, why, x in found}
+        """Why each op was not lowered, by the name of its node or of the one around its body."""
 
 
 def lower(
@@ -312,8 +314,7 @@ def lower(
     tensor of `state` becomes a further input, which the placeholders beside it stand for.
     """
     lowerer, given = _Lowerer(), set(inputs)
-    values: dict[torch.fx.Node, Any] = {}
-    failures: list[tuple[str, str, Origin]] = []
+    values, failures = lowerer.scope.values, list[tuple[str, str, Origin]]()
     kept = []
     for at, (tensor, placeholders) in enumerate(state):
         if tensor.is_complex():
@@ -324,11 +325,13 @@ def lower(
     def operand(node: torch.fx.Node) -> Any:
         if node not in given and not _tensors(node.meta.get("val")):
             return lowerer.number(node.meta.get("val"))
-        if node not in values:
-            raise _Missing
-        return values[node]
+        try:
+            return lowerer.scope[node]
+        except KeyError:
+            raise _Missing if failures else Unsupported(_ESCAPES) from None
 
     def visit(node: torch.fx.Node, origin: Origin) -> None:
+        values = lowerer.scope.values
         if node in given:
             values[node] = lowerer.parameter(
                 "input", node.meta.get("argument", node.name), node.meta["val"]
@@ -339,6 +342,11 @@ def lower(
             source, position = node.args
             if _tensors(node.meta.get("val")):
                 values[node] = operand(source)[position]  # type: ignore[arg-type]
+        elif control.is_control(node):
+            with coming_from(origin._replace(is_exempt=True)):
+                values[node] = control.lower(node, origin.node, lowerer.scope, walk)
+        elif node.op == "get_attr" and _tensors(node.meta.get("val")):
+            values[node] = lowerer.constant(control.attribute(node))
         elif isinstance(node.target, OpOverload):
             out, arguments = node.meta.get("val"), (node.args, node.kwargs)
             if scalars.is_size_query(node.target):
@@ -350,29 +358,47 @@ def lower(
             lowerer.use_seed(values.get(node.meta.get("seed", node)))
             values[node] = lowerer.call(node.target, traced, lowered, out, origin, marks=True)
         elif isinstance(node.target, HigherOrderOperator):
-            raise Unsupported("control flow is not one graph; use torch.compile or torch.where")
+            raise Unsupported("")
 
-    for node in graph.nodes:
-        origin = origins.origin_of(node)
+    def walk(
+        scope: control.Scope, nodes: Sequence[torch.fx.Node], results: Sequence[Any]
+    ) -> list[Any]:
+        outer, lowerer.scope = lowerer.scope, scope
+        try:
+            for node in nodes:
+                origin = origins.origin_of(node)
+                attempt(node, origin._replace(node=scope.prefix + origin.node))
+            return [operand(x) if isinstance(x, torch.fx.Node) else x for x in results]
+        finally:
+            lowerer.scope = outer
+
+    def attempt(node: torch.fx.Node, origin: Origin) -> None:
         try:
             visit(node, origin)
         except (Unsupported, _Missing) as error:
             if isinstance(error, Unsupported):
-                failures.append((str(node.target), str(error), origin))
+                name = node.args[0] if node.target is control.run_bodies else node.target
+                failures.append((str(name), str(error), origin))
             # A stand-in lets the ops after this one be checked too.
             with contextlib.suppress(Unsupported):
                 stand_in = functools.partial(lowerer.parameter, "input", node.name)
-                values[node] = pytree.tree_map_only(torch.Tensor, stand_in, node.meta.get("val"))
+                traced = node.meta.get("val")
+                lowerer.scope.values[node] = pytree.tree_map_only(torch.Tensor, stand_in, traced)
+
+    walk(lowerer.scope, control.outside_bodies(graph.nodes), ())
     if failures:
         raise NotLowered(failures)
 
     def result(output: Any) -> Node:
-        value = operand(output) if isinstance(output, torch.fx.Node) else output
+        try:
+            value = operand(output) if isinstance(output, torch.fx.Node) else output
+        except Unsupported as error:
+            raise UnsupportedOpError(f"a result cannot be computed: {error}") from None
         if isinstance(value, Complex):
             raise UnsupportedOpError("the model returns complex numbers; use torch.view_as_real")
         return scalars.as_node(value)
 
-    results = [*map(result, outputs), *lowerer.kept]
+    results = [*map(result, outputs), *lowerer.scope.kept]
     seeds = [lowerer.seed_input] if lowerer.seed_input else []
     params = (*(values[node] for node in inputs), *kept, *seeds, *lowerer.weights)
     return Lowered(Graph(params, tuple(results)), list(lowerer.weights.values()), bool(seeds))

@@ -12,7 +12,7 @@ from tvmcast.compiler.frontends.torch.lowering.table import (
     lowers,
 )
 from tvmcast.passes.ir import ops
-from tvmcast.passes.ir.graph import PARAMETERS, Node, topological
+from tvmcast.passes.ir.graph import GATES, PARAMETERS, Node, topological
 from tvmcast.passes.ir.ops import Operand, add, apply, div, mul, sub, where
 from tvmcast.passes.ir.table import FLOAT_FUNCTIONS
 from tvmcast.runtime.core.dtypes import FLOATS, integer_range, widened
@@ -296,5 +296,7 @@ def _assert_async(call: Call, condition: Node, message: str = "an assertion fail
 @lowers("_assert_scalar")
 def _assert_scalar(call: Call, condition: Any, message: str) -> None:
     # A condition on sizes is checked with the arguments, before the call.
-    if isinstance(condition, Node) and any(n.op in PARAMETERS for n in topological([condition])):
+    if isinstance(condition, Node) and any(
+        n.op in (*PARAMETERS, *GATES) for n in topological([condition])
+    ):
         _assert_async(call, condition, message)

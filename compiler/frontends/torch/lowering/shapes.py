@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tvmcast.compiler.frontends.torch.lowering.indexing import checked
 from tvmcast.compiler.frontends.torch.lowering.table import (
     Call,
     at_least_1d,
@@ -65,7 +66,9 @@ def _slice(call: Call, x: Node, dim: int, start: Size | None, _: object, step: i
 
 
 @lowers("select.int select_copy.int")
-def _select(call: Call, x: Node, dim: int, index: Size) -> Node:
+def _select(call: Call, x: Node, dim: int, index: Size | Node) -> Node:
+    if isinstance(index, Node):
+        return ops.take(x, dim % x.rank, checked(call, index, x.shape[dim], wraps=True))
     return ops.narrow(x, dim, _position(index, x.shape[dim]), 1)
 
 
