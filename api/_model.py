@@ -22,8 +22,9 @@ from tvmcast.runtime.artifact import container, loading, manifest
 from tvmcast.runtime.core import markup
 from tvmcast.runtime.errors import ArgumentError, ArtifactError
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
+from tvmcast.runtime.execution.dispatch import Shapes
 from tvmcast.runtime.execution.interface import Interface
-from tvmcast.runtime.execution.model import Model, Shapes
+from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.program import Program
 from tvmcast.runtime.execution.structure import Constant
 from tvmcast.runtime.torch_compat import profiler_span

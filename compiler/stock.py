@@ -5,7 +5,7 @@ Each kernel keeps its schedule, and takes tensors in place of the addresses in o
 
 import ctypes
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tvm
@@ -22,8 +22,9 @@ from tvmcast.passes.ir.relax_io import Sizes
 from tvmcast.runtime.core import formulas
 from tvmcast.runtime.core.symbolic import Size, Symbol, evaluate, symbols
 from tvmcast.runtime.errors import TargetError, UnsupportedOpError
-from tvmcast.runtime.execution.constraints import Constraints, linear_form
+from tvmcast.runtime.execution.constraints import SIZE, Constraints, linear_form
 from tvmcast.runtime.execution.interface import Interface
+from tvmcast.runtime.execution.plan import TensorSpec
 from tvmcast.runtime.execution.program import Program
 
 
@@ -78,15 +79,21 @@ class _KernelOnTensors(Kernel):
         return function.with_body(root).with_attr("tirx.is_scheduled", True)
 
 
-def _parameters(graph: Graph, sizes: Sizes) -> tuple[list[relax.Var], dict[Size, tirx.Var]]:
+def _parameters(
+    graph: Graph, inputs: Sequence[TensorSpec], sizes: Sizes
+) -> tuple[list[relax.Var], dict[Size, tirx.Var]]:
     """Relax binds only a size that is a whole extent, so any other is worked out from one."""
-    extents = {size for node in graph.params for size in node.shape if not isinstance(size, int)}
+    specs = [*inputs, *(TensorSpec("", x.shape, x.dtype) for x in graph.params[len(inputs) :])]
+    extents = {size for spec in specs for size in spec.shape if not isinstance(size, int)}
     given: dict[Size, tirx.Var] = {size: tirx.Var(str(size), "int64") for size in extents}
     for size in sorted(extents, key=lambda size: len(str(size))):
         if form := linear_form(size):
             name, scale, shift = form
             sizes.symbols.setdefault(name, (given[size] - shift) // scale)
-    types = (relax.TensorType([given.get(n, n) for n in x.shape], x.dtype) for x in graph.params)
+    shapes = (([given.get(n, n) for n in x.shape], x.dtype) for x in specs)
+    types = (
+        relax.ShapeType(n) if dtype == SIZE else relax.TensorType(n, dtype) for n, dtype in shapes
+    )
     return [relax.Var(x.attrs["name"], ty) for x, ty in zip(graph.params, types)], given
 
 
@@ -139,7 +146,7 @@ def to_tvm(
         )
         for name, kernel in kernels_of("main", fused).items()
     }
-    params, extents = _parameters(graph, sizes)
+    params, extents = _parameters(graph, constraints.inputs, sizes)
     values, attrs = dict(zip(graph.params, params)), {"num_input": len(constraints.inputs)}
     with builder.function("main", params, attrs, pure=not extents):
         for holds, text in _assumptions(constraints, sizes, extents):

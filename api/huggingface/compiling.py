@@ -48,7 +48,7 @@ def compile_pretrained(
         return build(traced, policy)
     text = texts.saved_with(model) if processor is None else texts.of_processor(processor)
     traced, layout = generators.trace(model, progress)
-    generation = describing.describe(model, layout.slabs)
+    generation = describing.describe(model, layout.specs)
     if policy and policy._has_integers and not (policy.scales or model.config.is_encoder_decoder):
         progress.start("measuring channels")
         policy = scales.with_scales(policy, model, traced.functions["main"].lowered.graph)

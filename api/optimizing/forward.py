@@ -121,10 +121,10 @@ class Forward(Ours):
                 del named[name]
         forward = functools.partial(calls.by_name, self.__wrapped__, positional)
         if caches := [name for name, value in named.items() if is_cache(value)]:
-            from tvmcast.compiler.frontends.transformers import steps
+            from tvmcast.compiler.frontends.transformers import extending
 
             takes_mask = "attention_mask" in optional
-            return steps.call(variants, forward, named, caches[0], takes_mask)
+            return extending.call(variants, forward, named, caches[0], takes_mask)
         return calls.call(variants, forward, named)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:

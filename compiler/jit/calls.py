@@ -5,13 +5,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, kind_among
+from tvmcast.compiler.jit.kinds import ForPyTorch, kind_among
 from tvmcast.compiler.jit.variants import Variant, Variants
 from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.execution.model import Shapes
+from tvmcast.runtime.execution.constraints import Constraints
 from tvmcast.runtime.execution.structure import put_together
 from tvmcast.runtime.torch_compat import profiler_span
-from tvmcast.runtime.torch_compat.tracing import compile_lock
 
 
 def by_name(forward: Callable[..., object], positional: Sequence[str], /, **named: Any) -> object:
@@ -27,15 +26,14 @@ def _is_open(value: object) -> bool:
 def _with_own_mappings(
     forward: Callable[..., object], mappings: Mapping[str, type], /, **named: Any
 ) -> object:
-    """The result, or else the name of the mapping that it is, and each mapping afterwards."""
+    """Calls `forward` on copies of its mappings, so that a trace shows what it adds to them.
+
+    Returns its result, or else the name of the mapping that it returned, and each mapping after.
+    """
     own = {name: kind(named[name]) for name, kind in mappings.items()}
     result = forward(**named | own)
     returned = next((name for name, mapping in own.items() if mapping is result), None)
     return None if returned else result, returned, {name: dict(x) for name, x in own.items()}
-
-
-def _fitting(kind: Kind, shapes: Shapes) -> Variant | None:
-    return next((variant for variant in kind.variants if variant.fits(shapes)), None)
 
 
 def call(variants: Variants, forward: Callable[..., object], named: dict[str, Any]) -> object:
@@ -43,13 +41,14 @@ def call(variants: Variants, forward: Callable[..., object], named: dict[str, An
     plain = {**named, **{name: dict(named[name]) for name in mappings}}
     kind, tensors = kind_among(variants.kinds[frozenset(named), *mappings.values()], plain)
     shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-    if not (variant := _fitting(kind, shapes)):
-        with compile_lock:
-            if not (variant := _fitting(kind, shapes)):
-                function = functools.partial(_with_own_mappings, forward, mappings)
-                example = kind.arguments.with_tensors(tensors)
-                variant = variants.add(kind, shapes, function, example, kind.attempts(shapes))
-                kind.variants.append(variant)
+
+    def make() -> tuple[Variant, Constraints]:
+        function = functools.partial(_with_own_mappings, forward, mappings)
+        example = kind.arguments.with_tensors(tensors)
+        variant = variants.add(kind, shapes, function, example, kind.attempts(shapes))
+        return variant, variant.interface.constraints
+
+    variant, _ = kind.graphs.find(shapes, make)
     model = variant.model()
     try:
         with profiler_span("optimized model"):

@@ -1,16 +1,17 @@
 """Sorts calls into kinds, and chooses which of their sizes are symbolic."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from tvmcast.compiler.frontends.torch.capture import structure
-from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.capture.examples import PerTensor
+from tvmcast.compiler.jit.dispatch import JitDispatcher
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
-from tvmcast.runtime.execution.model import Shapes
+from tvmcast.runtime.execution.dispatch import Shapes
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _MOST_KEPT = 32
@@ -26,37 +27,28 @@ class Kind:
 
     arguments: Arguments
     types: list[Any]
-    seen: list[Shapes] = field(default_factory=list)
-    """The shapes of those that needed a new graph."""
-    variants: list[Any] = field(default_factory=list)
+    graphs: JitDispatcher[Any] = field(default_factory=JitDispatcher)
     obstacle: str | None = None
     """Why they cannot be one graph."""
 
     def dims(self, shapes: Shapes, varies_from_start: bool, smallest: int) -> PerTensor:
-        """Axes in the same place that have always been equal get one symbol."""
-        dims, names = PerTensor(), dict[Hashable, str]()
-        for name, (dtype, rank), *history in zip(
-            self.arguments.names, self.types, *self.seen, shapes
-        ):
-            # A batch, and a sequence. An image's sides rarely change, and are faster if fixed.
-            leading = 2 if rank <= 3 or not dtype.is_floating_point else 1
-            dims[name] = {
-                axis: Varying(names.setdefault((axis, sizes), f"{name}.shape[{axis}]"))
-                for axis, sizes in enumerate(zip(*history))
-                if len(set(sizes)) > 1 or (varies_from_start and axis < leading)
-                if sizes[-1] >= smallest
-            }
-        return dims
+        """Picks the symbolic sizes for a new graph, as `JitDispatcher.varying` does."""
+        # A batch, and a sequence. An image's sides rarely change, and are faster if fixed.
+        leading = {
+            name: varies_from_start * (2 if rank <= 3 or not dtype.is_floating_point else 1)
+            for name, (dtype, rank) in zip(self.arguments.names, self.types)
+        }
+        return self.graphs.varying(shapes, leading, smallest)
 
     def attempts(self, shapes: Shapes) -> Iterator[PerTensor]:
-        """From the most general. A size of 1 may need a graph of its own, as it broadcasts."""
+        """The choices of symbolic sizes, most general first. A size of 1 may broadcast."""
         yield self.dims(shapes, True, 0)
         yield self.dims(shapes, True, 2)
         yield self.dims(shapes, False, 2)
         yield PerTensor()
 
     def why_new(self, shapes: Shapes) -> str:
-        if self.seen:
+        if self.graphs.seen:
             return f"no graph holds for the shapes {', '.join(map(str, dict.fromkeys(shapes)))}"
         return f"it was called with new arguments ({', '.join(self.arguments.templates)})"
 
@@ -75,7 +67,7 @@ def _types(tensors: Sequence[Any]) -> list[Any]:
 
 
 def kind_among(kinds: list[Kind], named: Mapping[str, object]) -> tuple[Kind, list[torch.Tensor]]:
-    """The kind of a call with these arguments, which is added if it is new, and its tensors."""
+    """Finds the kind of a call with these arguments, or adds it. Also returns its tensors."""
     for kind in kinds:
         try:
             tensors = kind.arguments.tensors((), named)

@@ -2,33 +2,31 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from tvmcast.compiler.backends.cpu import host
 from tvmcast.compiler.build import Builder, TorchModel, weight_of
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor
-from tvmcast.compiler.frontends.torch.capture.exporting import DependsOnValues
 from tvmcast.compiler.frontends.torch.capture.python_state import PythonState
 from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
 from tvmcast.compiler.frontends.torch.capture.structure import compiled_in
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
 from tvmcast.compiler.jit import writes
+from tvmcast.compiler.jit.dispatch import TRACING_ERRORS, first_trace
 from tvmcast.compiler.jit.guards import Guard
 from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.core import metrics
-from tvmcast.runtime.errors import ArgumentError, CaptureError, UnsupportedOpError
 from tvmcast.runtime.execution.arguments import ParameterNames
+from tvmcast.runtime.execution.dispatch import Shapes
 from tvmcast.runtime.execution.memory import Scratch
-from tvmcast.runtime.execution.model import Model, Shapes
+from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.program import Program
-from tvmcast.runtime.generation.step import Step
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import forward_hooks
 from tvmcast.runtime.torch_compat.tracing import compile_lock
@@ -57,7 +55,7 @@ class Subject:
 
 
 def _inside(graph: Graph, path: str) -> Graph:
-    """Policies name modules from the model that the user holds."""
+    """Prefixes each origin with `path`, since policies name modules from the whole model."""
 
     def moved(node: Node, args: tuple[Node, ...]) -> Node:
         origin = node.origin._replace(module=f"{path}.{node.origin.module}".strip("."))
@@ -79,9 +77,6 @@ def _types(tensors: Iterable[torch.Tensor]) -> list[object]:
 class Variant:
     """One graph. Its weights are prepared when it is first needed, and again after a write."""
 
-    step: Step
-    """If it extends a cache, how to call it."""
-
     def __init__(self, traced: Traced, subject: Subject, siblings: list["Variant"]) -> None:
         function = traced.functions["main"]
         self.interface, self._arguments = function.interface, traced.arguments
@@ -91,7 +86,6 @@ class Variant:
         self._builder = Builder(graph, Precision(subject.policy), host())
         if subject.policy and not subject.path:
             subject.policy._report_unmatched(node.origin for node in graph.nodes())
-        self.fits = functools.lru_cache(maxsize=1024)(self.interface.constraints.allow)
         self._bound: tuple[writes.Weights, Model | None] | None = None
 
     def model(self) -> Model:
@@ -143,6 +137,8 @@ class Variants:
         self.subject, self.reads = subject, reads or Reads(refuses_effects=True)
         self.kinds: dict[Hashable, list[Kind]] = collections.defaultdict(list)
         self.all: list[Variant] = []
+        self.cache_layouts: dict[Hashable, Any] = {}
+        """For each sort of empty cache that it has been given, what the module keeps in it."""
         self.refused = 0
         self.parameters: tuple[ParameterNames, set[str]] | None = None
         """Those of `forward`, and the ones for which None is the same as nothing."""
@@ -156,6 +152,7 @@ class Variants:
             refusal.kind.obstacle = str(refusal)
 
     def require_whole(self, reason: str, kind: Kind | None = None) -> None:
+        """Raises unless the module may get one more graph, which it needs for `reason`."""
         if away := [x.device for x in self.subject.tensors() if not x.is_cpu]:
             raise ForPyTorch(f"the model is on {away[0]}, and not on the CPU")
         if len(self.all) + self.refused >= _MOST_GRAPHS:
@@ -202,7 +199,6 @@ class Variants:
         function.__self__ = subject.module  # type: ignore[attr-defined]
         traced = self.guarding(lambda: self._trace(kind, function, named, attempts), kind)
         metrics.note_compile(f"{subject.title}: {reason}", may_be_a_loop=not subject.path)
-        kind.seen.append(shapes)
         self.all.append(Variant(traced, subject, self.all))
         return self.all[-1]
 
@@ -213,22 +209,15 @@ class Variants:
         named: Mapping[str, object],
         attempts: Iterable[PerTensor],
     ) -> Traced:
-        problem: Exception | None = None
-        tried: list[object] = []
-        for dims in attempts:
-            varying = {name: axes for name, axes in dims.items() if axes}
-            if varying in tried or isinstance(problem, DependsOnValues | HasEffects):
-                continue
-            tried.append(varying)
-            try:
-                with _progress(self.subject.title) as progress:
-                    traced = Traced(function, (), named, dims, progress, 2, self.reads)
-                traced.functions["main"].interface.constraints.check(traced.example_shapes)
-                return traced
-            except (ArgumentError, CaptureError, UnsupportedOpError) as error:
-                problem = error
-        if isinstance(problem, HasEffects) and not self.subject.has_had_effects:
-            # It may only be filling a cache, and be one graph from the next call on.
-            self.subject.has_had_effects = True
-            raise ForPyTorch(str(problem))
-        raise NotOneGraph(str(problem).partition(". Use ")[0], kind)
+        def trace(dims: PerTensor) -> Traced:
+            with _progress(self.subject.title) as progress:
+                return Traced(function, (), named, dims, progress, 2, self.reads)
+
+        try:
+            return first_trace(attempts, trace)
+        except TRACING_ERRORS as problem:
+            if isinstance(problem, HasEffects) and not self.subject.has_had_effects:
+                # It may only be filling a cache, and be one graph from the next call on.
+                self.subject.has_had_effects = True
+                raise ForPyTorch(str(problem)) from None
+            raise NotOneGraph(str(problem).partition(". Use ")[0], kind) from None

@@ -10,6 +10,10 @@ from tvmcast.runtime.core.symbolic import Size, evaluate, symbols, terms
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.plan import TensorSpec
 
+SIZE = "size"
+"""The dtype of an input that is a size. It is passed as an int64 scalar, and checked as a shape
+with that one extent."""
+
 
 @dataclass(frozen=True)
 class Condition:

@@ -16,6 +16,7 @@ from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arguments import Arguments
 from tvmcast.runtime.execution.arrays import Array, Tensor
+from tvmcast.runtime.execution.dispatch import Dispatcher
 from tvmcast.runtime.execution.gpu.code import GpuCode
 from tvmcast.runtime.execution.gpu.tensor import GpuTensor
 from tvmcast.runtime.execution.interface import Interface
@@ -27,18 +28,6 @@ from tvmcast.runtime.execution.structure import put_together
 _PROFILED_RUNS = 9
 _NUMPY = np.empty(0)
 Run = Callable[[str, Mapping[str, int], Sequence[int]], object]
-Shapes = tuple[Sequence[int], ...]
-
-
-def _choose(interfaces: Mapping[str, Interface], shapes: Shapes) -> tuple[str, dict[str, int]]:
-    """The first function that holds for these shapes, or else the reason why `main` does not."""
-    refusals = []
-    for name, interface in interfaces.items():
-        try:
-            return name, interface.constraints.check(shapes)
-        except ArgumentError as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
 
 
 def new_seed() -> np.ndarray:
@@ -63,7 +52,7 @@ class Model:
         self._arguments, self._interfaces = arguments, interfaces
         self._instance = Instance(program, scratch)
         self._allows_gpu = isinstance(program.functions["main"].code, GpuCode)
-        self._choose = functools.lru_cache(maxsize=1024)(functools.partial(_choose, interfaces))
+        self._choose = Dispatcher((name, x.constraints) for name, x in interfaces.items()).choose
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         given = self._arguments.tensors(args, kwargs)
@@ -84,7 +73,7 @@ class Model:
         instance, interface = self._instance, self._interfaces[name]
         plan, memory = instance.program.functions[name].plan, interface.memory(inputs, sizes)
         like = self._library_for_results(memory)
-        with instance.turn():
+        with instance.lock():
             if self._allows_gpu:
                 instance.move_state_to(arrays.gpu_holding(like) if arrays.is_on_gpu(like) else None)
             operands = [array.values for array in (*inputs, *instance.state)]

@@ -61,8 +61,8 @@ class Instance:
         self._runners = {name: _runner(f, scratch) for name, f in program.functions.items()}
         self._locks: dict[int, threading.Lock] = {}
 
-    def turn(self) -> contextlib.AbstractContextManager[object]:
-        """The lock to hold while the state is read or written."""
+    def lock(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the lock to hold while the state is read or written."""
         if not self.state:
             return contextlib.nullcontext()
         # A forked child gets a lock of its own, in case its parent's was held.
@@ -81,7 +81,7 @@ class Instance:
 
     def snapshot(self) -> Program:
         """The program, starting from the state as it is now."""
-        with self.turn():
+        with self.lock():
             state = tuple(Array(on_host(values).copy(), dtype) for values, dtype in self.state)
         return Program(self.program.functions, state)
 

@@ -15,10 +15,11 @@ from tvmcast.runtime.artifact.nesting import Record
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arrays import Array
+from tvmcast.runtime.execution.dispatch import Dispatcher
 from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.profile import Profile
 from tvmcast.runtime.generation import chat, processing, prompts, sampling, speech
-from tvmcast.runtime.generation.cache import Slab
+from tvmcast.runtime.generation.cache import CacheSpec
 from tvmcast.runtime.generation.prompts import Prompt
 from tvmcast.runtime.generation.runner import Runner
 from tvmcast.runtime.generation.settings import Settings, resolve
@@ -41,13 +42,15 @@ class Generator(Model):
     _tokenizer: bytes | memoryview | None
 
     @functools.cached_property
-    def _layout(self) -> list[Slab]:
-        return [Slab(*slab) for slab in self._generation["cache"]]
+    def _layout(self) -> list[CacheSpec]:
+        return [CacheSpec(*spec) for spec in self._generation["cache"]]
 
     @functools.cached_property
-    def _steps(self) -> list[Step]:
-        """`main`, any that stand in for it at small sizes, and then `token`."""
-        return [Step(name, x, len(self._layout)) for name, x in self._interfaces.items()]
+    def _steps(self) -> tuple[Dispatcher[Step], Dispatcher[Step]]:
+        """`main` with any that stand in for it at small sizes, and `token`."""
+        steps = (Step(name, x, self._layout) for name, x in self._interfaces.items())
+        entries = [(step, step.constraints) for step in steps]
+        return Dispatcher(entries[:-1]), Dispatcher(entries[-1:])
 
     @functools.cached_property
     def _text(self) -> Text:
@@ -59,7 +62,7 @@ class Generator(Model):
         return Text(json.loads(zlib.decompress(self._tokenizer)))
 
     def _runner(self) -> Runner:
-        return Runner(self._instance, self._steps, self._layout, self._generation["rope_switches"])
+        return Runner(self._instance, *self._steps, self._layout, self._generation["rope_switches"])
 
     def _batch(self, inputs: Any) -> np.ndarray:
         spec = self._interfaces["main"].constraints.inputs[0]
@@ -238,7 +241,7 @@ class Generator(Model):
         return in_library([tokens + [fill] * (width - len(tokens)) for tokens in sequences])
 
     def stream(self, inputs: Any = None, **settings: Any) -> Iterator[Any]:
-        """As `generate` for one sequence, giving each new token, or piece of text, as it comes."""
+        """As `generate` for one sequence, giving each new token, or chunk of text, as it comes."""
         inputs = self._prompt(inputs, settings)
         # A stream has one form, whichever the model asks `generate` for.
         saved = {**self._generation["settings"], "return_dict_in_generate": None}
@@ -249,7 +252,7 @@ class Generator(Model):
                 f"stream takes one sequence, and this batch has {len(others) + 1}{advice}"
             )
         before, tokens = next(run), (token for (token,) in run)
-        return self._text.pieces(before, tokens) if _is_text(inputs) else tokens
+        return self._text.chunks(before, tokens) if _is_text(inputs) else tokens
 
     def profile(self, inputs: Any) -> Profile:  # type: ignore[override]
         """The median time of each kernel, in the steps that follow this prompt."""

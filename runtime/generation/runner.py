@@ -7,12 +7,13 @@ import numpy as np
 
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arrays import Array
+from tvmcast.runtime.execution.dispatch import Dispatcher
 from tvmcast.runtime.execution.gpu.tensor import GpuTensor
 from tvmcast.runtime.execution.model import Run
 from tvmcast.runtime.execution.program import Instance
 from tvmcast.runtime.execution.structure import put_together
-from tvmcast.runtime.generation.cache import KeyValueCache, Slab
-from tvmcast.runtime.generation.step import Step, first_fitting
+from tvmcast.runtime.generation.cache import CacheSpec, KeyValueCache
+from tvmcast.runtime.generation.step import Step, step_shapes
 
 # A prompt is read in runs of this many tokens, which bounds the memory between kernels.
 _RUN = 512
@@ -20,16 +21,21 @@ _NUMPY = np.empty(0)
 
 
 class Runner:
-    """`switches` are the lengths past which the model's rotary table is another."""
+    """One sequence's cache, and the steps that extend it: `first` for a prompt, then `token`.
+
+    `switches` are the lengths past which the model uses another rotary table.
+    """
 
     def __init__(
         self,
         instance: Instance,
-        steps: Sequence[Step],
-        layout: Sequence[Slab],
+        first: Dispatcher[Step],
+        token: Dispatcher[Step],
+        layout: Sequence[CacheSpec],
         switches: Sequence[int],
     ) -> None:
-        self._instance, (*self._first, self._token), self._switches = instance, steps, switches
+        self._instance, self._switches = instance, switches
+        self._first, self._token = first, token
         gpu = instance.default_gpu()
         like = GpuTensor.empty([0], "uint8", gpu) if gpu else _NUMPY
         self._cache = KeyValueCache(layout, 1, like)
@@ -37,14 +43,12 @@ class Runner:
         self._encoded: list[np.ndarray] = []
 
     def _step(
-        self, steps: Sequence[Step], count: int, *given: np.ndarray, run: Run | None = None
+        self, steps: Dispatcher[Step], count: int, *given: np.ndarray, run: Run | None = None
     ) -> np.ndarray:
         cache = self._cache
         cache.reserve(count)
-        inputs = [*given, *cache.rulers(count)]
-        step, sizes = first_fitting(steps, inputs, cache)
-        outputs = step(self._instance, sizes, inputs, cache, run)
-        cache.advance(count)
+        step, sizes = steps.choose(step_shapes(given, cache, count))
+        outputs = step(self._instance, sizes, given, cache, count, run)
         logits, encoded = put_together(step.interface.result, outputs)
         self._encoded += encoded
         return arrays.to_numpy(Array(arrays.on_host(logits)[0], self._dtype))
@@ -67,4 +71,4 @@ class Runner:
 
     def extend(self, token: int, run: Run | None = None) -> np.ndarray:
         """The scores after one more token."""
-        return self._step([self._token], 1, np.array([[token]]), *self._encoded, run=run)
+        return self._step(self._token, 1, np.array([[token]]), *self._encoded, run=run)

@@ -1,34 +1,41 @@
 """Calls a function that extends a cache, with no work for each of the cache's tensors."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from tvmcast.runtime.core.symbolic import evaluate
-from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arrays import Tensor
+from tvmcast.runtime.execution.dispatch import Shapes
 from tvmcast.runtime.execution.interface import Interface
 from tvmcast.runtime.execution.model import Run, new_seed
 from tvmcast.runtime.execution.program import Instance
-from tvmcast.runtime.generation.cache import KeyValueCache
+from tvmcast.runtime.generation.cache import CacheSpec, KeyValueCache
+
+
+def step_shapes(given: Sequence[Tensor], cache: KeyValueCache, count: int) -> Shapes:
+    """The shapes that choose a step of `count` tokens. One buffer stands for those like it."""
+    buffers = (cache.buffers[places[0]] for places in cache.places.values())
+    return (
+        *(tuple(tensor.shape) for tensor in given),
+        *((length,) for length in cache.lengths(count)),
+        *(tuple(buffer.shape) for buffer in buffers),
+    )
 
 
 class Step:
-    """The function's last inputs are the cache's rulers and then its buffers."""
+    """A function whose last inputs are a cache's lengths, and then its buffers."""
 
-    def __init__(self, name: str, interface: Interface, slabs: int) -> None:
+    def __init__(self, name: str, interface: Interface, layout: Sequence[CacheSpec]) -> None:
         self.name, self.interface = name, interface
         inputs = interface.constraints.inputs
-        self._first = first = len(inputs) - slabs
-        self._distinct = list({spec.shape: at for at, spec in enumerate(inputs[first:])}.values())
-        checked = [*inputs[:first], *(inputs[first + at] for at in self._distinct)]
-        self._constraints = dataclasses.replace(interface.constraints, inputs=checked)
+        self._first = first = len(inputs) - len(layout)
+        distinct = (inputs[first + layout.index(spec)] for spec in dict.fromkeys(layout))
+        self.constraints = replace(interface.constraints, inputs=[*inputs[:first], *distinct])
+        """For the shapes that `step_shapes` gives."""
         self._in_place = {at: operand - first for operand, at in interface.writes.items()}
-
-    def sizes(self, given: Sequence[Tensor], cache: KeyValueCache) -> dict[str, int]:
-        """Raises `ArgumentError` unless the function holds for these. `given` ends in rulers."""
-        tensors = (*given, *(cache.buffers[at] for at in self._distinct))
-        return self._constraints.check([tuple(tensor.shape) for tensor in tensors])
 
     def __call__(
         self,
@@ -36,10 +43,12 @@ class Step:
         sizes: dict[str, int],
         given: Sequence[Tensor],
         cache: KeyValueCache,
+        count: int,
         run: Run | None = None,
     ) -> list[Tensor]:
+        """Runs on `count` new tokens, for which `cache` has room, and advances it."""
         plan, like = instance.program.functions[self.name].plan, cache.buffers[0]
-        inputs = list(map(arrays.dense, given))
+        inputs = [*map(arrays.dense, given), *map(np.array, cache.lengths(count))]
         seeds = [new_seed()] if self.interface.takes_seed else []
         # A result may only take its operand's place if nothing reads the old value.
         shared = {at: operand - self._first for operand, at in plan.in_place}
@@ -55,19 +64,7 @@ class Step:
             for at in range(len(plan.outputs))
         ]
         (run or instance.run)(self.name, sizes, addresses)
-        for at, slab in () if shared else self._in_place.items():
-            cache.buffers[slab][...] = results[at]
+        for at, buffer in () if shared else self._in_place.items():
+            cache.buffers[buffer][...] = results[at]
+        cache.advance(count)
         return [results[at] for at in range(self.interface.outputs)]
-
-
-def first_fitting(
-    steps: Sequence[Step], given: Sequence[Tensor], cache: KeyValueCache
-) -> tuple[Step, dict[str, int]]:
-    """The first that holds for these, with its sizes. Otherwise raises why the first does not."""
-    refusals = []
-    for step in steps:
-        try:
-            return step, step.sizes(given, cache)
-        except ArgumentError as refusal:
-            refusals.append(refusal)
-    raise refusals[0]

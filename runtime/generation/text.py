@@ -15,7 +15,7 @@ _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
-def _cleaned(pieces: Iterable[str]) -> Iterator[str]:
+def _cleaned(chunks: Iterable[str]) -> Iterator[str]:
     """Takes out spaces before punctuation, holding text back while one of them may yet go."""
 
     def clean(text: str) -> str:
@@ -24,8 +24,8 @@ def _cleaned(pieces: Iterable[str]) -> Iterator[str]:
         return text
 
     held = ""
-    for piece in pieces:
-        held += piece
+    for chunk in chunks:
+        held += chunk
         if " " not in held[-3:]:
             yield clean(held)
             held = ""
@@ -85,7 +85,7 @@ class Text:
         return after[len(before) :] if after.startswith(before) else self._tokenizer.decode(tokens)
 
     def _decoded(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """A token's text depends on those before it, so each is decoded after the last piece."""
+        """A token's text depends on those before it, so each is decoded after the last chunk."""
         context, held = list(filter(self._is_shown, prompt)), []
         if context and self._is_byte(context[-1]):
             # A stray byte spoils its whole run of byte tokens, so another token ends the prompt's.
@@ -98,7 +98,7 @@ class Text:
                 context, held = held, []
         yield self._added(context, held)
 
-    def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+    def chunks(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text that `tokens` add to `prompt`, as soon as no later token can change it."""
-        pieces = self._decoded(prompt, tokens)
-        return filter(None, _cleaned(pieces) if self._cleans_spaces else pieces)
+        chunks = self._decoded(prompt, tokens)
+        return filter(None, _cleaned(chunks) if self._cleans_spaces else chunks)

@@ -10,7 +10,7 @@ from tvmcast.compiler.frontends.transformers import inputs, positions, rope
 from tvmcast.compiler.frontends.transformers.generators import is_for_speech
 from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation import speech
-from tvmcast.runtime.generation.cache import Slab
+from tvmcast.runtime.generation.cache import CacheSpec
 from tvmcast.runtime.generation.settings import WITHOUT_EFFECT
 
 
@@ -63,8 +63,8 @@ def _speech(model: PreTrainedModel) -> dict[str, Any]:
     return found | {"forced": _forced(model)}
 
 
-def describe(model: PreTrainedModel, slabs: Sequence[Slab]) -> dict[str, Any]:
-    """A manifest's `generation`, for a model whose cache is `slabs`."""
+def describe(model: PreTrainedModel, specs: Sequence[CacheSpec]) -> dict[str, Any]:
+    """A manifest's `generation`, for a model whose cache is `specs`."""
     config, is_causal = model.config, not model.config.is_encoder_decoder
     longest = inputs.limit_of(config.get_text_config(decoder=True), "max_target_positions")
     longest, switches = longest and rope.scaled_limit(config, longest), rope.switches(config)
@@ -72,13 +72,13 @@ def describe(model: PreTrainedModel, slabs: Sequence[Slab]) -> dict[str, Any]:
         "input": model.main_input_name,
         "is_causal": is_causal,
         "only_scores": is_causal and not positions.generates_as_it_is_called(model),
-        "cache": slabs,
+        "cache": specs,
         "settings": _settings(model.generation_config),
         "speech": _speech(model) if is_for_speech(model) else None,
         "longest": longest,
         "longest_input": longest if is_causal else inputs.limit_of(config),
         "longest_by_default": inputs.limit_of(config),
-        "padding": positions.harmless_padding(model, slabs),
+        "padding": positions.harmless_padding(model, specs),
         "rope_switches": switches,
         "rereads": is_causal and any(rope.rereads(model, switch) for switch in switches),
     }

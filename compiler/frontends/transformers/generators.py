@@ -10,8 +10,9 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, Pre
 from transformers.modeling_outputs import BaseModelOutput
 
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
-from tvmcast.compiler.frontends.transformers import caches, inputs, rope, steps
+from tvmcast.compiler.frontends.transformers import inputs, rope, steps
 from tvmcast.compiler.frontends.transformers.caches import Layout
 from tvmcast.compiler.frontends.transformers.steps import LOGITS_TO_KEEP
 from tvmcast.compiler.progress import Progress
@@ -19,17 +20,15 @@ from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation.cache import KeyValueCache
 
 
-def _layout(model: PreTrainedModel, example: dict[str, torch.Tensor]) -> Layout:
+def _layout(model: PreTrainedModel, example: dict[str, torch.Tensor], tokens: str) -> Layout:
     config = model.config.get_text_config(decoder=True)
     cache: Any = DynamicCache(config=config)
     if model.config.is_encoder_decoder:
         cache = EncoderDecoderCache(cache, DynamicCache(config=config))
-    with torch.no_grad():
-        cache = steps.probed(model, {**example, "cache": cache, "use_cache": True}, "cache")
-    reason = caches.obstacle(cache) or "it keeps no keys and values"
-    if caches.obstacle(cache) or not caches.filled_tensors(caches.parts(cache)[0]):
-        raise CaptureError(f"{type(model).__name__} cannot be compiled as a generator: {reason}")
-    return Layout.of(cache)
+    named = {**example, "cache": cache, "use_cache": True}
+    if isinstance(found := steps.layout_of(model, named, ("cache", tokens), Reads()), str):
+        raise CaptureError(f"{type(model).__name__} cannot be compiled as a generator: {found}")
+    return found
 
 
 def _causal(
@@ -39,17 +38,17 @@ def _causal(
     selects = kept is not None and LOGITS_TO_KEEP in inspect.signature(model.forward).parameters
     named |= {"use_cache": True, "return_dict": True} | ({LOGITS_TO_KEEP: kept} if selects else {})
     names = "cache", "input_ids"
-    result, _ = caches.traced_step(model, layout, names, [], input_ids=input_ids, **named)
+    result, _ = steps.traced_step(model, layout, names, [], input_ids=input_ids, **named)
     return result.logits if selects or kept is None else result.logits[:, kept], []
 
 
 def _decoding(model: PreTrainedModel, layout: Layout, /, **named: Any) -> object:
-    """The first step also runs the encoder, and gives what the others take as `encoded`."""
+    """A decoder's step. The first also runs the encoder, and gives the others' `encoded`."""
     states, *cross = named.pop("encoded", [None])
     named |= {"use_cache": True, "return_dict": True}
     if cross:
         named["encoder_outputs"] = BaseModelOutput(last_hidden_state=states)
-    result, new = caches.traced_step(model, layout, ("cache", "decoder_input_ids"), cross, **named)
+    result, new = steps.traced_step(model, layout, ("cache", "decoder_input_ids"), cross, **named)
     return result.logits, [] if cross else [result.encoder_last_hidden_state, *new]
 
 
@@ -69,7 +68,7 @@ def is_for_speech(model: PreTrainedModel) -> bool:
 
 
 def trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
-    """The model's `main` and `token`, and what it keeps in its cache."""
+    """Traces the model's `main` and `token`. Also returns what it keeps in its cache."""
     _require_usual_loop(model)
     try:
         return _trace(model, progress)
@@ -85,28 +84,25 @@ def trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
 def _trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
     name, example, dims = inputs.main_input(model)
     token, is_causal = torch.ones(1, 1, dtype=torch.int64), not model.config.is_encoder_decoder
-    first = {name: example} | ({} if is_causal else {"decoder_input_ids": token})
-    layout = _layout(model, first)
-    memory = KeyValueCache(layout.slabs, 1, token)
-    memory.reserve(example.shape[1] if is_causal else 1)
+    tokens = name if is_causal else "decoder_input_ids"
+    first = {name: example} | ({} if is_causal else {tokens: token})
+    layout = _layout(model, first, tokens)
+    memory = KeyValueCache(layout.specs, 1, token)
+    memory.reserve(first[tokens].shape[1])
 
-    def traced(
-        body: Callable[..., object], named: dict[str, Any], dims: dict[str, Any], count: int
-    ) -> Traced:
+    def traced(body: Callable[..., object], named: dict[str, Any], dims: dict[str, Any]) -> Traced:
         function = functools.partial(body, model, layout)
         function.__self__ = model  # type: ignore[attr-defined]
-        sizes = steps.Sizes(None, Varying("new tokens", count) if count > 1 else None, count)
-        example = {**named, **steps.example_of_cache(memory, count)}
-        varying = PerTensor(dims | sizes.of_cache(memory))
+        shapes = {key: x.shape for key, x in named.items() if key not in ("encoded", *dims)}
+        varying = PerTensor(dims | steps.dims_of(shapes, tokens, memory, False, PerTensor()))
+        example = steps.example_of(named, memory, named[tokens].shape[1])
         return Traced(function, (), example, varying, progress, smallest=2 - (not is_causal))
 
     if is_causal:
-        varying = {name: {1: Varying("new tokens")}, LOGITS_TO_KEEP: {0: Varying("scored")}}
-        first[LOGITS_TO_KEEP] = torch.arange(3)
-        main = traced(_causal, first, varying, example.shape[1])
-        step = traced(_causal, {name: token}, {}, 1)
+        main = traced(_causal, first | {LOGITS_TO_KEEP: torch.arange(3)}, {})
+        step = traced(_causal, {name: token}, {})
     else:
-        main = traced(_decoding, first, {name: dims}, 1)
+        main = traced(_decoding, first, {name: dims})
         made = [node.meta["val"] for node in main.functions["main"].captured.outputs[1:]]
         encoded = [torch.empty([_hint(n) for n in x.shape], dtype=x.dtype) for x in made]
         varying = {
@@ -115,7 +111,7 @@ def _trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
             }
             for at, x in enumerate(made)
         }
-        step = traced(_decoding, {"decoder_input_ids": token, "encoded": encoded}, varying, 1)
+        step = traced(_decoding, {"decoder_input_ids": token, "encoded": encoded}, varying)
     if main.state or step.state:
         raise CaptureError("the model keeps tensors between calls, beside its cache")
     main.functions["token"] = step.functions["main"]

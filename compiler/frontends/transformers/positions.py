@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch
-from tvmcast.runtime.generation.cache import Slab
+from tvmcast.runtime.generation.cache import CacheSpec
 
 _COUNT = 3
 
@@ -51,7 +51,7 @@ def _ignores_left_padding(model: PreTrainedModel) -> bool:
     return _agree(model, "encoder_last_hidden_state", *calls)
 
 
-def harmless_padding(model: PreTrainedModel, slabs: Sequence[Slab]) -> list[str]:
+def harmless_padding(model: PreTrainedModel, specs: Sequence[CacheSpec]) -> list[str]:
     """Where a prompt's padding can be left out without changing the model's tokens."""
     if model.main_input_name != "input_ids":
         return []
@@ -60,4 +60,4 @@ def harmless_padding(model: PreTrainedModel, slabs: Sequence[Slab]) -> list[str]
     if not _takes_positions(model):
         return ["left"] if _ignores_left_padding(model) else []
     # A window counts padding too.
-    return ["left"] if any(slab.window for slab in slabs) else ["left", "inside"]
+    return ["left"] if any(spec.window for spec in specs) else ["left", "inside"]

@@ -1,222 +1,183 @@
-"""A call of an optimised model that extends one of transformers' caches, as `generate` makes."""
+"""Traces one step of generation: a call of the model that extends its cache in place.
 
+Both `compile` and `optimize` trace their steps here. After the model's own arguments, a step takes
+the cache's lengths as size inputs, and its buffers, whose capacity is symbolic.
+"""
+
+import contextlib
 import copy
-import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
+from transformers.cache_utils import DynamicLayer
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
-from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
+from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, SizeInput, Varying
+from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, rehearsal
-from tvmcast.compiler.frontends.transformers import caches
-from tvmcast.compiler.frontends.transformers.caches import Layout, Shadow
-from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph, kind_among
-from tvmcast.compiler.jit.variants import Variant, Variants
-from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.execution.structure import put_together
-from tvmcast.runtime.generation.cache import KeyValueCache
-from tvmcast.runtime.generation.step import Step
-from tvmcast.runtime.torch_compat import profiler_span
-from tvmcast.runtime.torch_compat.tracing import compile_lock
+from tvmcast.compiler.frontends.transformers.caches import (
+    Layout,
+    filled_tensors,
+    is_filled,
+    obstacle,
+    parts,
+)
+from tvmcast.runtime.generation.cache import KeyValueCache, windows_of
+from tvmcast.runtime.torch_compat import pytree
 
-_TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
 LOGITS_TO_KEEP = "logits_to_keep"
 
 
-class Sizes(NamedTuple):
-    """The sizes of a step. Each is traced at its own value, so that none looks like another."""
+def layout_of(
+    forward: Callable[..., object], named: Mapping[str, Any], names: tuple[str, str], reads: Reads
+) -> Layout | str:
+    """Learns what a model keeps by calling it on a copy of its cache, or says why that is no use.
 
-    batch: Varying | None
-    tokens: Varying | None
-    longest: int
-    """No size in the example is larger."""
+    `names` are those of the cache and of the tokens.
+    """
+    given, rest = named[names[0]], {k: x for k, x in named.items() if k != names[0]}
+    cache = copy.deepcopy(given)
+    with rehearsal(forward, rest, reads):
+        in_pytorch(forward, **rest, **{names[0]: cache})
+    if reason := obstacle(cache):
+        return reason
+    lengths = {layer.get_seq_length() for layer in filter(is_filled, parts(cache)[0].layers)}
+    if not lengths:
+        return "it keeps no keys and values"
+    if lengths != {parts(given)[0].get_seq_length() + named[names[1]].shape[1]}:
+        return "its cache does not grow by one position for each token"
+    return Layout.of(cache)
 
-    def total(self, window: int = 0) -> Varying:
-        """How many positions the cache holds after the step."""
-        tokens = self.tokens.hint if self.tokens else 1
-        return (
-            Varying(f"length in window {window}", tokens + 2)
-            if window
-            else Varying("length", tokens + 5)
+
+class _TracedLayer(DynamicLayer):
+    """Writes into buffers that are longer than what they hold. Masks apply any window."""
+
+    def __init__(self, buffers: Sequence[torch.Tensor], past: Any, held: Any, window: int) -> None:
+        super().__init__()
+        self._buffers, self._past, self._held = buffers, past, held
+        self.is_initialized, self.is_sliding, self.sliding_window = True, bool(window), window
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        count = keys.shape[2]
+        positions = torch.arange(count) + self._held
+        self._past, self._held = self._past + count, self._held + count
+        self.keys, self.values = (
+            buffer.index_copy_(2, positions, new)[:, :, : self._held]
+            for buffer, new in zip(self._buffers, (keys, values))
         )
+        return self.keys, self.values
 
-    def of_cache(self, memory: KeyValueCache) -> PerTensor:
-        dims = PerTensor()
-        for at, window in enumerate(memory.held):
-            dims[f"tvmcast_rulers[{at}]"] = {0: self.total(window)}
-        for at, slab in enumerate(memory.layout):
-            room = Varying(f"capacity {slab.window or ''}".strip(), self.longest + 16)
-            dims[f"tvmcast_buffers[{at}]"] = {2: room} | ({0: self.batch} if self.batch else {})
-        return dims
+    def get_seq_length(self) -> Any:
+        return self._past
 
+    def get_max_length(self) -> int:
+        return self.sliding_window or -1
 
-def example_of_cache(memory: KeyValueCache, count: int) -> dict[str, list[torch.Tensor]]:
-    rulers = list(map(torch.from_numpy, memory.rulers(count)))
-    return {"tvmcast_rulers": rulers, "tvmcast_buffers": memory.buffers}
+    def get_mask_sizes(self, query_length: Any) -> Any:
+        return self._held + query_length, self._past - self._held
 
 
-def _is_alone(batch: int, count: int, memory: KeyValueCache) -> bool:
-    """One more token of one sequence is the commonest step, and has faster kernels of its own."""
-    return batch == count == 1 and memory.held[0] > 0
+class _CrossLayer(DynamicLayer):
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        self.keys, self.values, self.is_initialized = keys, values, True
+        return keys, values
+
+    def get_seq_length(self) -> Any:
+        return self.keys.shape[2] if self.keys is not None else 0
 
 
-def _attempts(
-    kind: Kind, tensors: Sequence[torch.Tensor], tokens: str, memory: KeyValueCache
-) -> Iterator[PerTensor]:
-    shapes = dict(zip(kind.arguments.names, (tuple(tensor.shape) for tensor in tensors)))
-    (batch, count), prefix = shapes[tokens][:2], "decoder_" * tokens.startswith("decoder_")
-    for smallest in (0, 2):
-        sizes = Sizes(
-            None if _is_alone(batch, count, memory) or batch < smallest else Varying("batch"),
-            Varying("new tokens", count) if count > 1 else None,
-            memory.held[0] + count,
-        )
-        dims = kind.dims(tuple(shapes.values()), True, smallest)
-        for name, shape in shapes.items():
-            roles = {0: sizes.batch} if shape[:1] == (batch,) else {}
-            if name == f"{prefix}attention_mask":
-                roles[1] = sizes.total()
-            elif name == LOGITS_TO_KEEP:
-                roles = {0: Varying("scored")}
-            elif name.startswith("tvmcast_cross"):
-                roles[2] = Varying("source")
-            elif prefix and name.startswith(("attention_mask", "encoder_outputs")):
-                roles |= {1: Varying("source")} if len(shape) > 1 else {}
-            elif shape[1:2] == (count,):
-                roles[1] = sizes.tokens
-            dims[name] = {axis: dim for axis, dim in (dims[name] | roles).items() if dim}
-        yield PerTensor(dims | sizes.of_cache(memory))
-
-
-def probed(
-    forward: Callable[..., object], named: Mapping[str, Any], name: str, reads: Reads | None = None
-) -> Any:
-    """A copy of the cache after this call in PyTorch. Nothing else says what a model keeps."""
-    cache, rest = copy.deepcopy(named[name]), {k: x for k, x in named.items() if k != name}
-    with rehearsal(forward, rest, reads or Reads()):
-        in_pytorch(forward, **rest, **{name: cache})
-    return cache
-
-
-def _layout(
-    variants: Variants, forward: Callable[..., object], named: Mapping[str, Any], *names: str
-) -> Layout:
-    cache, own = named[names[0]], caches.parts(named[names[0]])[0]
-    windows = tuple(getattr(layer, "sliding_window", 0) for layer in own.layers)
-    key: Any = type(cache), windows if any(windows) else ()
-    found: list[Any] = variants.kinds[key]
-    if not found:
-        with compile_lock:
-            variants.require_whole("it is given a cache")
-            probe = functools.partial(probed, forward, named, names[0], variants.reads)
-            after, expected = variants.guarding(probe), named[names[1]].shape[1]
-        layers = filter(caches.is_filled, caches.parts(after)[0].layers)
-        growth = {layer.get_seq_length() - own.get_seq_length() for layer in layers}
-        found.append(growth == {expected} and not caches.obstacle(after) and Layout.of(after))
-    if not found[0]:
-        raise ForPyTorch("its cache does not grow by one position for each token")
-    return found[0]
-
-
-def _filled_in(named: dict[str, Any], tokens: str, past: int, takes_mask: bool) -> None:
-    """Makes one kind of call of padded and unpadded batches, and of any number of drafts."""
-    (batch, count), prefix = named[tokens].shape[:2], "decoder_" * tokens.startswith("decoder_")
-    if takes_mask and not prefix and "attention_mask" not in named:
-        named["attention_mask"] = torch.ones(batch, past + count, dtype=torch.int64, device="cpu")
-    mask, positions = (named.get(prefix + name) for name in ("attention_mask", "position_ids"))
-    if mask is not None and getattr(mask, "shape", None) != (batch, past + count):
-        raise ForPyTorch("its attention mask is not [batch, past and new tokens]")
-    if isinstance(kept := named.get(LOGITS_TO_KEEP), int) and kept > 1 and count > 1:
-        named[LOGITS_TO_KEEP] = torch.arange(count, device="cpu")[-kept:]
-    if batch > 1 and getattr(positions, "shape", None) == (1, count):
-        named[f"{prefix}position_ids"] = named[f"{prefix}position_ids"].expand(batch, count)
-
-
-def _fitting(
-    kind: Kind, given: Sequence[object], memory: KeyValueCache
-) -> tuple[Variant, dict[str, int]] | None:
-    for variant in kind.variants:
-        try:
-            return variant, variant.step.sizes(given, memory)
-        except ArgumentError:
-            continue
-    return None
-
-
-def _added(
-    variants: Variants,
-    kind: Kind,
-    function: Callable[..., object],
-    given: Sequence[Any],
-    memory: KeyValueCache,
-    tokens: str,
-) -> tuple[Variant, dict[str, int]]:
-    tensors = given[: len(kind.types)]
-    example = kind.arguments.with_tensors(tensors)
-    example |= example_of_cache(memory, example[tokens].shape[1])
-    shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-    attempts = _attempts(kind, tensors, tokens, memory)
-    variant = variants.add(kind, shapes, function, example, attempts)
-    if variant.interface.layouts or min(variant.interface.writes, default=0) < len(given):
-        raise NotOneGraph("it writes to an argument, or depends on its strides", kind)
-    variant.step = Step("main", variant.interface, len(memory.layout))
-    kind.variants.append(variant)
-    if not (found := _fitting(kind, given, memory)):
-        raise NotOneGraph("its graph holds only for other sizes than this step's", kind)
-    return found
-
-
-def call(variants: Variants, *call: Any) -> object:
+@contextlib.contextmanager
+def _with_every_mask() -> Iterator[None]:
+    """A trace keeps every mask, but only after comparing sizes, which it would then assume."""
+    stock = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = lambda *args, **kwargs: stock(
+        *args, **kwargs | {"allow_is_causal_skip": False}
+    )
     try:
-        return _extend(variants, *call)
-    except (NotOneGraph, HasEffects) as refusal:
-        if isinstance(refusal, NotOneGraph):
-            variants.refuse(refusal)
-        # Each piece would be handed the cache too.
-        raise ForPyTorch(str(refusal)) from None
+        yield
+    finally:
+        # What was set is an override, and one that stayed would look like a change to the model.
+        del ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+        if ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is not stock:
+            ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = stock
 
 
-def _extend(
-    variants: Variants,
+def traced_step(
     forward: Callable[..., object],
-    named: dict[str, Any],
-    cache_name: str,
-    takes_mask: bool,
-) -> object:
-    cache = named[cache_name]
-    tokens = next((name for name in _TOKENS if getattr(named.get(name), "ndim", 0) >= 2), None)
-    if (reason := caches.obstacle(cache)) or not tokens or not named[tokens].numel():
-        raise ForPyTorch(reason or "it is given a cache, and no tokens")
-    if named.get("use_cache") is False:
-        raise ForPyTorch("it is given a cache, and told not to use it")
-    layout = _layout(variants, forward, named, cache_name, tokens)
-    (own, cross), (batch, count) = caches.parts(named.pop(cache_name)), named[tokens].shape[:2]
-    named["tvmcast_cross"] = crossed = caches.filled_tensors(cross)
-    shadow = Shadow.of(own, layout, batch)
-    if not shadow or (crossed and not all(map(cache.is_updated.get, layout.crossed))):
-        raise ForPyTorch("its cache was not filled by this model, for this batch")
-    memory = shadow.memory
-    _filled_in(named, tokens, memory.held[0], takes_mask)
-    key: Hashable = frozenset(named), id(layout), _is_alone(batch, count, memory), count == 1
-    keeps_all = any(getattr(layer, "record_past", False) for layer in own.layers)
-    kind, tensors = kind_among(variants.kinds[key], named)
-    memory.reserve(count, keeps_all)
-    given = [*tensors, *memory.rulers(count)]
-    if not (found := _fitting(kind, given, memory)):
-        function = functools.partial(caches.traced_step, forward, layout, (cache_name, tokens))
-        with compile_lock:
-            found = _fitting(kind, given, memory)
-            found = found or _added(variants, kind, function, given, memory, tokens)
-    variant, sizes = found
-    with profiler_span("optimized model"):
-        outputs = variant.step(variant.model()._instance, sizes, given, memory)
-    # The cache stands in the place of the first ruler.
-    result, new_pairs = put_together(variant.interface.result, [*outputs, *tensors, cache])
-    memory.advance(count)
-    shadow.show(own, keeps_all)
-    if new_pairs:
-        caches.fill(cross, layout.crossed, new_pairs, new_pairs[0].shape[2])
-        cache.is_updated |= dict.fromkeys(layout.crossed, True)
-    return result
+    layout: Layout,
+    names: tuple[str, str],
+    /,
+    tvmcast_cross: Sequence[torch.Tensor],
+    tvmcast_lengths: Sequence[torch.Tensor],
+    tvmcast_buffers: Sequence[torch.Tensor],
+    **named: Any,
+) -> tuple[Any, list[torch.Tensor]]:
+    """Calls the model with a cache over these tensors. `names` are the cache's and the tokens'.
+
+    Returns its result, with the first length in the cache's place, and any new cross-attention
+    keys and values.
+    """
+    count, cache = named[names[1]].shape[1], copy.copy(layout.empty)
+    own, cross = (copy.copy(part) for part in parts(layout.empty))
+    held = {w: x.shape[0] - count for w, x in zip(windows_of(layout.specs), tvmcast_lengths)}
+    own.layers = list(map(copy.copy, own.layers))
+    for at, number in enumerate(layout.used):
+        window, pair = layout.specs[2 * at].window, tvmcast_buffers[2 * at : 2 * at + 2]
+        own.layers[number] = _TracedLayer(pair, held[0], held[window], window)
+    if cross is None:
+        cache = own
+    else:
+        cross.layers = [_CrossLayer() for _ in cross.layers]
+        for number, *pair in zip(layout.crossed, tvmcast_cross[::2], tvmcast_cross[1::2]):
+            cross.layers[number].update(*pair)
+        cache.self_attention_cache, cache.cross_attention_cache = own, cross
+        cache.is_updated = {at: is_filled(layer) for at, layer in enumerate(cross.layers)}
+    with _with_every_mask():
+        result = forward(**named, **{names[0]: cache})
+    result = pytree.tree_map(
+        lambda x: tvmcast_lengths[0] if x is cache else x, result, is_leaf=lambda x: x is cache
+    )
+    return result, [] if tvmcast_cross else filled_tensors(cross)
+
+
+def example_of(named: Mapping[str, Any], memory: KeyValueCache, count: int) -> dict[str, Any]:
+    """The arguments to trace `traced_step` with, for `count` tokens that `memory` has room for."""
+    # Export takes a symbolic size from a tensor's shape.
+    lengths = [torch.empty(n, dtype=torch.uint8, device="cpu") for n in memory.lengths(count)]
+    return {**named, "tvmcast_lengths": lengths, "tvmcast_buffers": memory.buffers}
+
+
+def dims_of(
+    shapes: Mapping[str, Sequence[int]],
+    tokens: str,
+    memory: KeyValueCache,
+    has_batch: bool,
+    others: PerTensor,
+) -> PerTensor:
+    """Gives each size of a step its symbol. `others` has those that play no part in the cache.
+
+    Each is traced at a value of its own, so that none is taken for another.
+    """
+    (rows, count), prefix = shapes[tokens][:2], "decoder_" * tokens.startswith("decoder_")
+    batch, dims = Varying("batch") if has_batch else None, PerTensor()
+    for name, shape in shapes.items():
+        roles = {0: batch} if shape[:1] == (rows,) else {}
+        if name == f"{prefix}attention_mask":
+            roles[1] = Varying("length", count + 5)
+        elif name == LOGITS_TO_KEEP:
+            roles = {0: Varying("scored")}
+        elif name.startswith("tvmcast_cross"):
+            roles[2] = Varying("source")
+        elif prefix and name.startswith(("attention_mask", "encoder_outputs")):
+            roles |= {1: Varying("source")} if len(shape) > 1 else {}
+        elif shape[1:2] == (count,):
+            roles[1] = Varying("new tokens", count) if count > 1 else None
+        dims[name] = {axis: dim for axis, dim in (others.get(name, {}) | roles).items() if dim}
+    for at, window in enumerate(memory.held):
+        name, hint = (f"length in window {window}", 2) if window else ("length", 5)
+        dims[f"tvmcast_lengths[{at}]"] = {0: SizeInput(name, count + hint)}
+    for at, spec in enumerate(memory.layout):
+        room = Varying(f"capacity {spec.window or ''}".strip(), memory.held[0] + count + 16)
+        dims[f"tvmcast_buffers[{at}]"] = {2: room} | ({0: batch} if batch else {})
+    return dims

@@ -12,6 +12,7 @@ from checks import assert_same, graphs_needed
 from torch import nn, randn
 
 import tvmcast
+from tvmcast.compiler.jit import variants
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvmcast.FallbackWarning")
 
@@ -163,7 +164,7 @@ class Counting(Net):
         return self.first(x) + self.total.add_(1)
 
 
-def test_what_is_not_one_graph_runs_in_counted_pieces():
+def test_what_is_not_one_graph_runs_in_counted_modules():
     model, x = tvmcast.optimize(Branching().eval()), randn(3, 32).abs()
     for given in (x, -x, -x):
         assert agrees(model, given) == {"Branching.forward": 1}
@@ -176,7 +177,36 @@ def test_what_is_not_one_graph_runs_in_counted_pieces():
         tvmcast.set_strict(False)
 
 
-def test_a_policy_names_pieces_from_the_whole_model():
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+@pytest.mark.parametrize(
+    ("function", "fallbacks", "is_retried"),
+    [
+        (lambda x, edges: x.digamma(), {"Calling.forward": 1}, False),
+        (lambda x, edges: x[x > 1], {"Calling.forward": 1}, False),
+        (lambda x, edges: torch.bucketize(x, edges).digamma(), {"Calling.forward": 1}, False),
+        (torch.bucketize, {}, True),
+    ],
+    ids=["no lowering", "a size from values", "one of each", "needs a fixed size"],
+)
+def test_other_shapes_are_tried_only_if_they_could_help(
+    function, fallbacks, is_retried, monkeypatch
+):
+    traces, stock = [], variants.Traced
+    monkeypatch.setattr(variants, "Traced", lambda *args: traces.append(None) or stock(*args))
+    model = tvmcast.optimize(Calling(function).eval())
+    assert agrees(model, randn(3, 5).abs() + 0.5, torch.arange(4.0)) == fallbacks
+    assert (len(traces) > 1) == is_retried
+
+
+def test_a_policy_names_inner_modules_from_the_whole_model():
     policy = tvmcast.Policy.default("llvm", "int4").override(fp32=["rest.0"])
     model, x = Branching().eval(), randn(3, 32).abs()
     rough, exact = model(x), model(-x)

@@ -10,6 +10,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
+import tvm
+import tvm_ffi
 from checks import assert_same, graphs_needed, run_script, slow
 from models import image, pretrained
 
@@ -118,11 +120,9 @@ def test_generate_keeps_its_options_with_grouped_heads_and_a_sliding_window():
         model.load_state_dict({name: x.flip(0) for name, x in other.items()})
     same(**first)
     assert graphs_needed() == 3
-    graphs = [x for kinds in fast.forward._states.current().kinds.values() for x in kinds]
     functions = [
         variant.model()._instance.program.functions["main"]
-        for kind in graphs
-        for variant in getattr(kind, "variants", ())
+        for variant in fast.forward._states.current().all
     ]
     assert [len(function.plan.in_place) for function in functions] == [4] * 3
     constants = [
@@ -188,6 +188,19 @@ def test_an_artifact_generates_what_transformers_does(chat):
         == expected
     )
     assert "attention" in str(loaded.profile(ids))
+
+
+def test_a_step_takes_its_length_as_a_scalar_under_stock_tvm_too():
+    model = seeded(transformers.LlamaConfig(**CAUSAL | {"num_hidden_layers": 1}))
+    generator, ids = tvmcast.compile(model), prompts(1, 5)["input_ids"]
+    length = generator._instance.program.functions["main"].plan.inputs[2]
+    assert (length.shape, length.dtype) == ((), "int64")
+    module, weights = generator.to_tvm()
+    step = tvm.relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())["main"]
+    given = [ids, torch.arange(5), *torch.zeros(2, 1, 2, 30, 8)]
+    tokens, kept, *buffers = (tvm.runtime.tensor(x.numpy()) for x in given)
+    logits = step(tokens, kept, tvm_ffi.Shape([5]), *buffers, *weights)[0]
+    assert_same(torch.from_dlpack(logits), model(ids).logits)
 
 
 def test_its_functions_and_a_tied_embedding_share_one_copy_of_the_weights(chat):

@@ -74,25 +74,25 @@ def test_streamed_pieces_join_to_what_transformers_decodes(kind):
         prompt = chance.choice([[], [0], [0, tokenizer.eos_token_id]])
         tokens = chance.choices(range(len(tokenizer) + 1), k=chance.randrange(9))
         whole = tokenizer.decode(prompt + tokens, skip_special_tokens=True)
-        assert "a" * bool(prompt) + "".join(text.pieces(prompt, tokens)) == whole
+        assert "a" * bool(prompt) + "".join(text.chunks(prompt, tokens)) == whole
 
 
 def test_a_piece_comes_before_the_next_token_is_asked_for():
     tokenizer = of_bytes()
     tokens = iter(tokenizer.encode("é!"))
-    assert next(text_of(texts.of_processor(tokenizer)).pieces([], tokens)) == "é"
+    assert next(text_of(texts.of_processor(tokenizer)).chunks([], tokens)) == "é"
     assert list(tokens) == tokenizer.encode("!")
 
 
 def test_no_part_of_the_prompt_comes_back():
     tokenizer = of_bytes()
-    pieces = text_of(texts.of_processor(tokenizer)).pieces
-    assert list(pieces(tokenizer.encode("kept\ufffd"), tokenizer.encode("ok"))) == ["o", "k"]
+    chunks = text_of(texts.of_processor(tokenizer)).chunks
+    assert list(chunks(tokenizer.encode("kept\ufffd"), tokenizer.encode("ok"))) == ["o", "k"]
     tokenizer = with_byte_fallback()
     ids = tokenizer.convert_tokens_to_ids(["a", "<0xC3>", "<0xA9>", "<0xE4>", "▁b"])
-    pieces = text_of(texts.of_processor(tokenizer)).pieces
-    assert "".join(pieces(ids[:3], ids[3:])) == "\ufffd b"
-    assert "".join(pieces(ids[1:3], ids[1:3])) == "é"
+    chunks = text_of(texts.of_processor(tokenizer)).chunks
+    assert "".join(chunks(ids[:3], ids[3:])) == "\ufffd b"
+    assert "".join(chunks(ids[1:3], ids[1:3])) == "é"
 
 
 @dataclasses.dataclass

@@ -23,6 +23,10 @@ class Varying(NamedTuple):
     """It is traced at no less than this."""
 
 
+class SizeInput(Varying):
+    """Marks a vector of which the model reads only the length. It becomes a scalar input."""
+
+
 class PerTensor(dict[str, Dims]):
     """Dynamic shapes by the path of each tensor, such as "batch['ids']"."""
 

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import sympy
 import torch
@@ -19,16 +20,19 @@ from tvmcast.compiler.frontends.torch.capture.calling import (
     key_of,
     require_apart,
 )
-from tvmcast.compiler.frontends.torch.capture.examples import Example, examples_of
+from tvmcast.compiler.frontends.torch.capture.examples import Example, SizeInput, examples_of
 from tvmcast.compiler.frontends.torch.capture.exporting import Captured
 from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
-from tvmcast.compiler.frontends.torch.lowering.driver import Lowered, lower
+from tvmcast.compiler.frontends.torch.lowering.driver import Lowered, NotLowered, lower
+from tvmcast.compiler.frontends.torch.lowering.scalars import SYMBOLIC
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.core.symbolic import Size, Symbol, evaluate, substitute
 from tvmcast.runtime.errors import ArgumentError, TvmcastError
-from tvmcast.runtime.execution.constraints import Constraints
+from tvmcast.runtime.execution.constraints import SIZE, Constraints
 from tvmcast.runtime.execution.interface import Interface, Layout
 from tvmcast.runtime.execution.plan import TensorSpec
+from tvmcast.runtime.torch_compat import OpOverload, pytree
+from tvmcast.runtime.torch_compat.tracing import FakeTensorMode
 
 AnyModel = Callable[..., object] | ExportedProgram
 _MOST_FUNCTIONS = 16
@@ -44,6 +48,10 @@ _KEEP_VALUES = {
     "gt",
     "ge",
 }
+
+
+class NeverLowered(NotLowered):
+    """An op would not be lowered even if all of its sizes were fixed."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,41 @@ def _is_only_an_index(node: Node) -> bool:
     return all(map(accepts, node.users))
 
 
+def _fails_at_fixed_sizes(node: Node) -> bool:
+    """Lowers an op that failed once more, alone, with the example's sizes for its symbolic ones."""
+
+    def fixed(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            sizes, strides = (list(map(fixed, x)) for x in (value.shape, value.stride()))
+            return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
+        return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+    def operand(source: Node) -> Any:
+        if not isinstance(value := fixed(source.meta["val"]), torch.Tensor):
+            return value
+        placeholder = graph.placeholder(source.name)
+        placeholder.meta["val"] = value
+        return placeholder
+
+    graph = torch.fx.Graph()
+    values = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    numbers = [n for x in values for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
+    symbolic = [n for n in numbers if isinstance(n, SYMBOLIC)]
+    if not symbolic or not isinstance(node.target, OpOverload):
+        return not symbolic
+    if any(n.node.hint is None for n in symbolic):
+        # It depends on a tensor's values.
+        return True
+    with FakeTensorMode():
+        alone = graph.node_copy(node, operand)
+        alone.meta["val"] = pytree.tree_map(fixed, node.meta.get("val"))
+    try:
+        lower(graph, graph.find_nodes(op="placeholder"), {}, [])
+    except NotLowered:
+        return True
+    return False
+
+
 def _state_of(traces: Sequence[_Trace]) -> dict[TensorKey, Stored]:
     """The tensors that calls write and read. One that is only written is not worth computing."""
     captures = [trace.captured for trace in traces]
@@ -85,8 +128,9 @@ def _state_of(traces: Sequence[_Trace]) -> dict[TensorKey, Stored]:
 
 
 def _lowered(
-    trace: _Trace, names: Sequence[str], state: Mapping[TensorKey, Stored]
+    trace: _Trace, examples: Sequence[Example], state: Mapping[TensorKey, Stored]
 ) -> TracedFunction:
+    names = [example.name for example in examples]
     captured, graph = trace.captured, trace.captured.program.graph
     keys = {node: key_of(stored.tensor) for node, stored in captured.weights.items()}
     fixed = {node: captured.weights[node].tensor for node, key in keys.items() if key not in state}
@@ -99,11 +143,22 @@ def _lowered(
     kept = {
         key: (stored.tensor, [n for n in keys if keys[n] == key]) for key, stored in state.items()
     }
-    with sizes.named(captured.size_names):
-        lowered = lower(
-            graph, captured.inputs, fixed, [*captured.outputs, *written.values()], kept.values()
-        )
+    try:
+        with sizes.named(captured.size_names):
+            results = [*captured.outputs, *written.values()]
+            lowered = lower(graph, captured.inputs, fixed, results, kept.values())
+    except NotLowered as error:
+        if any(_fails_at_fixed_sizes(node) for node in graph.nodes if node.name in error.reasons):
+            raise NeverLowered(str(error)) from None
+        raise
     specs = [TensorSpec(name, x.shape, x.dtype) for name, x in zip(names, lowered.graph.params)]
+    params = list(lowered.graph.params)
+    for at, example in enumerate(examples):
+        if isinstance(example.dims.get(0), SizeInput):
+            assert params[at] not in lowered.graph.nodes(), f"{example.name} is read"
+            params[at] = replace(params[at], shape=(), dtype="int64")
+            specs[at] = specs[at]._replace(dtype=SIZE)
+    lowered = replace(lowered, graph=replace(lowered.graph, params=tuple(params)))
     interface = Interface(
         conditions.constraints(captured, trace.assumptions, specs, lowered.graph),
         captured.result,
@@ -164,7 +219,7 @@ class Traced:
             )
         given = zip(self.arguments.tensors(args, kwargs), self.arguments.names)
         tensors = [structure.as_tensor(value, name, allows_gpu=True) for value, name in given]
-        examples = examples_of(self.arguments, tensors, dynamic_shapes)
+        self._examples = examples = examples_of(self.arguments, tensors, dynamic_shapes)
         self.state: dict[TensorKey, Stored] = {}
         self.functions: dict[str, TracedFunction] = {}
         self._traces: dict[str, _Trace] = {}
@@ -198,7 +253,7 @@ class Traced:
         state = _state_of(list(traces.values()))
         stale = traces if list(state) != list(self.state) else {name: trace}
         self.functions |= {
-            key: _lowered(each, self.arguments.names, state) for key, each in stale.items()
+            key: _lowered(each, self._examples, state) for key, each in stale.items()
         }
         self._traces, self.state = traces, state
 
