@@ -9,6 +9,7 @@ import itertools
 import logging
 import pickle
 import random
+import signal
 import sys
 import time
 import weakref
@@ -24,6 +25,7 @@ from torch import nn, randn
 from torch.nn import functional as F
 
 import tvmcast
+from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
 from tvmcast.compiler.jit import writes
 from tvmcast.runtime.torch_compat import layouts
 
@@ -368,3 +370,33 @@ def test_a_dict_of_a_class_that_cannot_be_listed_is_guarded():
         model.held["gain"] = gain
         assert_same(model(x), F.linear(x, model.weight, model.bias) * gain)
     assert not fallbacks()
+
+
+def test_finalisers_and_signal_handlers_during_a_trace_are_not_the_models_effects():
+    ran = set()
+
+    def note(what, *_):
+        time.time()
+        ran.add(what)
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            note("finaliser")
+
+    reads, callbacks = Reads(refuses_effects=True), [*gc.callbacks, lambda *_: note("callback")]
+    before = signal.signal(signal.SIGUSR1, functools.partial(note, "handler"))
+    gc.callbacks.append(callbacks[-1])
+    try:
+        with reads.recording():
+            Garbage()
+            gc.collect()
+            signal.raise_signal(signal.SIGUSR1)
+        assert ran == {"finaliser", "callback", "handler"} and gc.callbacks == callbacks
+        with pytest.raises(HasEffects, match="it calls time"), reads.recording():
+            note("the model")
+    finally:
+        gc.callbacks.remove(callbacks[-1])
+        signal.signal(signal.SIGUSR1, before)

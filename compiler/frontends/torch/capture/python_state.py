@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from tvmcast.compiler.frontends.torch.capture.private_modules import PrivateModules
-from tvmcast.compiler.frontends.torch.capture.reads import Reads, is_installed
+from tvmcast.compiler.frontends.torch.capture.reads import Reads, is_installed, is_part_of
 from tvmcast.compiler.frontends.torch.capture.structure import fields_of
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.torch_compat import HOOK_TABLES, MEMBER_TABLES
@@ -317,7 +317,7 @@ class Comparisons:
                 outcome, caller = getattr(kind, name)(*operands), sys._getframe(1)
                 line = caller.f_code, caller.f_lasti
                 is_library = (
-                    "/torch/" in caller.f_code.co_filename
+                    is_part_of(caller.f_code.co_filename, "torch")
                     and "min_max" not in caller.f_code.co_name
                 )
                 if outcome is NotImplemented or is_library or line in self.lines:

@@ -3,10 +3,13 @@
 import contextlib
 import dis
 import functools
+import gc
 import os
+import signal
 import site
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -20,8 +23,8 @@ from tvmcast.runtime.errors import CaptureError
 
 _PACKAGES = (*site.getsitepackages(), site.getusersitepackages(), *torch.__path__, *np.__path__)
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
-_TRACER = ("/sympy/", "/mpmath/", "/numpy/", "/typing_extensions.py")
-_TRUSTED = ("/torch/", "/transformers/")
+_TRACER = ("sympy", "mpmath", "numpy", "typing_extensions")
+_TRUSTED = ("torch", "transformers")
 """These keep nothing but tensors in a caller's containers, and only log."""
 _OUTSIDE = {"_io", "_queue", "_random", "_socket", "io", "posix", "random", "time"}
 _STATEFUL = ("datetime.now", "datetime.today", "date.today", "input", "print", "Generator.")
@@ -52,15 +55,21 @@ def _is_standard(file: str) -> bool:
     return file.startswith(_STANDARD) and not _is_packaged(file)
 
 
+def is_part_of(file: str, *packages: str) -> bool:
+    """Whether the file is in one of these packages, and not just in a folder of its name."""
+    names = (getattr(sys.modules.get(package), "__file__", None) for package in packages)
+    return file.startswith(tuple(name.removesuffix("__init__.py") for name in names if name))
+
+
 def is_trusted(file: str) -> bool:
-    return is_installed(file) and any(part in file for part in _TRUSTED)
+    return is_installed(file) and is_part_of(file, *_TRUSTED)
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_models(file: str) -> bool:
-    if _is_standard(file) or (is_installed(file) and any(part in file for part in _TRACER)):
+    if _is_standard(file) or is_part_of(file, *_TRACER):
         return False
-    return is_users_file(file) or "/torch/nn/" in file
+    return is_users_file(file) or is_part_of(file, "torch.nn")
 
 
 def _strings(constants: Any) -> Iterator[str]:
@@ -114,6 +123,19 @@ def _callers_line(frame: FrameType | None) -> str | None:
     return f"{file}:{frame.f_lineno}" if frame and is_own else None
 
 
+def _code_of(function: Any) -> CodeType | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    is_object = callable(function) and not hasattr(function, "__code__")
+    return getattr(type(function).__call__ if is_object else function, "__code__", None)
+
+
+def _interrupts(handler: FrameType) -> bool:
+    """Whether a signal made this call, which then passes the frame that it came in."""
+    given = (x[-1] if type(x) is tuple and x else x for x in handler.f_locals.values())
+    return any(x is handler.f_back for x in given)
+
+
 def _asked_by_model(frame: FrameType) -> bool:
     """Whether this code is the model's own, or a wrapper of PyTorch's that the model called."""
     for caller in (frame, frame.f_back):
@@ -148,7 +170,11 @@ class Reads:
         self._stored: set[str] = set()
         self._mutates = False
         self._seen: set[tuple[int, int]] = set()
-        self._importing: FrameType | None = None
+        self._aside: FrameType | None = None
+        """The frame of an import or a signal handler, which is not the model's work."""
+        self._handlers: set[CodeType | None] = set()
+        self._collector: int | None = None
+        """The thread that is collecting garbage, and so running finalisers."""
 
     def may_have_written(self, key: object) -> bool:
         """False if only another thread can have changed the entry with this key."""
@@ -196,23 +222,36 @@ class Reads:
 
     def _note(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
-        if self._importing:
-            if event == "return" and frame is self._importing:
-                self._importing = None
+        if self._aside:
+            if event == "return" and frame is self._aside:
+                self._aside = None
+        elif self._collector and self._collector == threading.get_ident():
+            pass
         elif event == "c_call":
             self._note_builtin(frame, argument)
         elif event == "call":
             if code is _READ_VARIABLE:
                 self.variables.add(frame.f_locals["key"])
-            elif code.co_name == "_find_and_load":
-                self._importing = frame
+            elif code.co_name == "_find_and_load" or (
+                code in self._handlers and _interrupts(frame)
+            ):
+                self._aside = frame
             elif _is_models(code.co_filename) and (id(code), id(frame.f_globals)) not in self._seen:
                 self._note_code(frame)
+
+    def _before_collecting(self, phase: str, _: object) -> None:
+        self._collector = threading.get_ident()
+
+    def _after_collecting(self, phase: str, _: object) -> None:
+        self._collector = self._collector if phase == "start" else None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         self.effect = None
+        self._handlers = {_code_of(signal.getsignal(each)) for each in signal.valid_signals()}
         stock, before = torch.nn.Module.__getattribute__, sys.getprofile()
+        # CPython drops a hook that raises, even while a call further out is about to use it.
+        hook, around = self._note, (self._before_collecting, self._after_collecting)
 
         def look_up(module: Any, name: str) -> object:
             self.names.add(name)
@@ -220,13 +259,15 @@ class Reads:
 
         with mock.patch.object(torch.nn.Module, "__getattribute__", look_up):
             try:
-                sys.setprofile(self._note)
+                gc.callbacks[:] = [around[0], *gc.callbacks, around[1]]
+                sys.setprofile(hook)
                 yield
             finally:
                 sys.setprofile(before if callable(before) else None)
                 # cProfile's hook is in C, and only its own method puts it back.
                 getattr(before, "enable", bool)()
-                self._importing = None
+                gc.callbacks[:] = [each for each in gc.callbacks if each not in around]
+                self._aside = self._collector = None
         # The model may have caught the error.
         if self.effect:
             raise HasEffects(self.effect)
