@@ -79,12 +79,6 @@ def quiet_export() -> Iterator[None]:
         yield
 
 
-def record_every_line() -> None:
-    """Makes the running trace record source lines outside methods named `forward` too."""
-    if mode := get_proxy_mode():
-        mode.tracer._record_forward_stack_traces_only = False
-
-
 @contextlib.contextmanager
 def only_this_threads_modules() -> Iterator[None]:
     """Keeps export's tracer from recording the modules that other threads call meanwhile."""

@@ -2,16 +2,16 @@
 
 import collections
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from tvmcast.compiler.frontends.torch.capture import structure
-from tvmcast.compiler.frontends.torch.capture.examples import Example, tie_sizes
+from tvmcast.compiler.frontends.torch.capture.examples import Example, Varying, tie_sizes
 from tvmcast.compiler.frontends.torch.capture.private_modules import PrivateModules
 from tvmcast.compiler.frontends.torch.capture.python_state import (
     Change,
@@ -22,13 +22,14 @@ from tvmcast.compiler.frontends.torch.capture.python_state import (
     rewind_generators,
 )
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
+from tvmcast.compiler.frontends.torch.capture.repeats import Repeats
 from tvmcast.compiler.frontends.torch.capture.watching import Watch
 from tvmcast.compiler.frontends.torch.lowering.origins import ROOT
 from tvmcast.runtime.errors import ArgumentError, CaptureError
 from tvmcast.runtime.execution.arguments import Arguments, overlapping
 from tvmcast.runtime.execution.structure import Constant, Template
 from tvmcast.runtime.torch_compat import pytree, read_address, storage_id, writes_to
-from tvmcast.runtime.torch_compat.tracing import record_every_line
+from tvmcast.runtime.torch_compat.tracer import traced_nodes
 
 EARLIER_CALL = "tvmcast_earlier_call"
 """Marks the ops of a call that was only traced to change the model's state."""
@@ -78,6 +79,17 @@ def require_apart(held: Iterable[Stored], written: Container[TensorKey]) -> None
             "the model writes to '{}', which shares memory with '{}'. A compiled model keeps each "
             "tensor apart; take the view inside forward".format(*(stored[at].path for at in pair))
         )
+
+
+def twins_among(examples: Sequence[Example]) -> dict[int, int]:
+    """For each input whose sizes vary just as an earlier one's do, that one's position."""
+    firsts: dict[str, int] = {}
+    return {
+        at: first
+        for at, example in enumerate(examples)
+        if example.dims and all(isinstance(dim, Varying) for dim in example.dims.values())
+        if (first := firsts.setdefault(repr(example._replace(name="")), at)) != at
+    }
 
 
 def _versions(entries: Sequence[Entry]) -> list[int]:
@@ -156,8 +168,7 @@ class Call:
 
         class Flat(torch.nn.Module):
             def forward(self, *tensors: torch.Tensor) -> tuple[object, ...]:
-                tie_sizes(examples, tensors)
-                return run(tensors)
+                return run(examples, tensors)
 
         flat, owner = Flat(), getattr(self._model, "__self__", self._model)
         if isinstance(owner, torch.nn.Module):
@@ -204,7 +215,7 @@ class Call:
             id(entry.traced): (entry.traced, entry.traced.clone()) for entry in entries
         }
         self._call([torch.full_like(tensor, _EARLIER_VALUE) for tensor in tensors])
-        for node in mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ():
+        for node in traced_nodes():
             node.meta["custom"] = {**node.meta.get("custom", {}), EARLIER_CALL: True}
         for entry in entries:
             self.watch.new_data.pop(id(entry.traced), None)
@@ -252,8 +263,16 @@ class Call:
         ]
         return list(new.values())
 
-    def _run(self, tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:
-        record_every_line()
+    def _run(
+        self, examples: Sequence[Example], inputs: Sequence[torch.Tensor]
+    ) -> tuple[object, ...]:
+        self.repeats, twins = Repeats(sys._getframe()), twins_among(examples)
+        firsts = [at for at in range(len(inputs)) if at not in twins]
+        tie_sizes([examples[at] for at in firsts], [inputs[at] for at in firsts])
+        tensors = [
+            self.repeats.like(inputs[twins[at]], x) if at in twins else x
+            for at, x in enumerate(inputs)
+        ]
         before, generators = self._state.read(), generator_states()
         entries, given = self._entries(before), list(zip(self._arguments.names, tensors))
         versions, leaves = _versions(entries), dict[str, Any]()
@@ -261,7 +280,7 @@ class Call:
             vars(traced).update(vars(stored.tensor) | vars(traced))
         try:
             held = [(entry.stored.path, entry.traced) for entry in entries]
-            with self._keeping_layouts([*given, *held]), self.watch.watching():
+            with self._keeping_layouts([*given, *held]), self.watch.watching(self.repeats):
                 if self._earlier is not None:
                     self._call_earlier(tensors, before, self._earlier)
                 self.result = structure.take_apart(self._call(tensors), "", leaves)

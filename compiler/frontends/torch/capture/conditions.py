@@ -16,15 +16,14 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tvmcast.compiler.frontends.torch import sizes
-from tvmcast.compiler.frontends.torch.capture.exporting import Captured, tracing
-from tvmcast.compiler.frontends.torch.lowering.origins import origin_of
+from tvmcast.compiler.frontends.torch.capture.exporting import Captured, Written, tracing
 from tvmcast.compiler.frontends.torch.lowering.scalars import SYMBOLIC
 from tvmcast.passes.ir.graph import Graph
 from tvmcast.runtime.core.symbolic import Size, Symbol, at_least, evaluate, fits_in, maximum
 from tvmcast.runtime.errors import UnsupportedOpError
 from tvmcast.runtime.execution.constraints import Condition, Constraints
 from tvmcast.runtime.execution.plan import TensorSpec
-from tvmcast.runtime.torch_compat import OpOverload, pytree
+from tvmcast.runtime.torch_compat import pytree
 from tvmcast.runtime.torch_compat.tracing import FakeTensorMode, detect_fake_mode
 
 _MOST_COMBINED = 3
@@ -118,48 +117,45 @@ class _Trials:
             else value
         )
 
-    def _fault(
-        self, node: torch.fx.Node, operands: object, values: tuple[Any, ...]
-    ) -> type[Condition] | None:
+    def _fault(self, call: Written, values: tuple[Any, ...]) -> type[Condition] | None:
         concrete = functools.partial(self._concrete, values=values)
         with self._mode:
             try:
-                args, kwargs = pytree.tree_map(concrete, operands)
+                args, kwargs = pytree.tree_map(concrete, call.operands)
             except (RuntimeError, TypeError, ZeroDivisionError):
                 # A size is negative or undefined, because of an op before this one.
                 return Condition
             try:
-                actual = self._numbers(node.target(*args, **kwargs))  # type: ignore[operator]
+                actual = self._numbers(call.op(*args, **kwargs))
             except Exception:
                 return Necessary
-        return None if actual == list(map(concrete, self._numbers(node.meta["val"]))) else Condition
+        return None if actual == list(map(concrete, self._numbers(call.result))) else Condition
 
-    def run(self, node: torch.fx.Node) -> None:
-        operands = torch.fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
-        numbers = self._numbers((operands, node.meta["val"]))
+    def run(self, call: Written) -> None:
+        numbers = self._numbers((call.operands, call.result))
         symbols = {s for n in numbers if isinstance(n, SYMBOLIC) for s in n.node.expr.free_symbols}
         if not symbols or not all(symbol.name in self._names for symbol in symbols):
             return
-        if (key := f"{node.target} {numbers}") in self._seen:
+        if (key := f"{call.op} {numbers}") in self._seen:
             return
         self._seen.add(key)
         by_name = {self._names[symbol.name]: symbol for symbol in symbols}
 
         def fault(given: Mapping[str, int]) -> type[Condition] | None:
             values = tuple((symbol, sympy.Integer(given[name])) for name, symbol in by_name.items())
-            return self._fault(node, operands, values)
+            return self._fault(call, values)
 
         for small in small_patterns(sorted(by_name)):
             given = {**self._hints, **small}
             if self._is_allowed(given) and (kind := fault(given)):
                 text, margin = _excluding(small, by_name)
-                text += f", as {origin_of(node).portable()} needs"
+                text += f", as {call.origin.portable()} needs"
                 self._conditions.append(kind(text, margin))
         extents = (n.node.expr for n in numbers if isinstance(n, torch.SymInt))
         for extent in dict.fromkeys(n for n in extents if not n.is_Atom):
             for size, value, given in self._witnesses(extent):
                 if self._is_allowed(given) and (kind := fault(given)):
-                    text = f"{size} != {value}, as {origin_of(node).portable()} needs"
+                    text = f"{size} != {value}, as {call.origin.portable()} needs"
                     self._conditions.append(kind(text, maximum(size - value, value - size)))
 
     def _is_allowed(self, given: Mapping[str, int]) -> bool:
@@ -210,11 +206,6 @@ def _bounds(graph: Graph) -> Iterator[Condition]:
                 yield Condition(text, margin)
 
 
-def _is_worth_trying(node: torch.fx.Node) -> bool:
-    is_op = isinstance(node.target, OpOverload) and node.meta.get("val") is not None
-    return is_op and torch.Tag.pointwise not in node.target.tags and "sym_" not in str(node.target)  # type: ignore[union-attr]
-
-
 def constraints(
     captured: Captured,
     assumptions: Sequence[sympy.Basic],
@@ -238,10 +229,9 @@ def constraints(
         raise UnsupportedOpError(f"the model branches on its sizes, and {error}") from None
     trials = _Trials(captured, conditions)
     with tracing():
-        bodies = (x for x in captured.written.modules() if isinstance(x, torch.fx.GraphModule))
-        for node in (node for body in bodies for node in body.graph.nodes):
-            if _is_worth_trying(node):
-                trials.run(node)
+        for call in captured.written:
+            if torch.Tag.pointwise not in call.op.tags and "sym_" not in str(call.op):
+                trials.run(call)
     distinct = {(c.margin, c.waived_by): c for c in reversed([*conditions, *_bounds(graph)])}
     return Constraints(
         inputs,

@@ -8,26 +8,33 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tvmcast.compiler.frontends.torch import sizes
 from tvmcast.compiler.frontends.torch.capture import structure
-from tvmcast.compiler.frontends.torch.capture.calling import Call, Stored, TensorKey, key_of
+from tvmcast.compiler.frontends.torch.capture.calling import (
+    Call,
+    Stored,
+    TensorKey,
+    key_of,
+    twins_among,
+)
 from tvmcast.compiler.frontends.torch.capture.examples import Example, for_export, size_names
 from tvmcast.compiler.frontends.torch.capture.functional import functional, written_rows
+from tvmcast.compiler.frontends.torch.capture.repeats import REPEATS
 from tvmcast.compiler.frontends.torch.lowering import origins
-from tvmcast.runtime.core.origin import is_users_file
+from tvmcast.runtime.core.origin import Origin, is_users_file
 from tvmcast.runtime.errors import CaptureError, TvmcastError, UnsupportedOpError
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
 from tvmcast.runtime.execution.structure import Template, renumbered
-from tvmcast.runtime.torch_compat import pytree
+from tvmcast.runtime.torch_compat import OpOverload, pytree
+from tvmcast.runtime.torch_compat.tracer import traced_nodes
 from tvmcast.runtime.torch_compat.tracing import (
     DataDependentOutputException,
     compile_lock,
@@ -43,12 +50,36 @@ class DependsOnValues(CaptureError):
     """No choice of sizes makes the model one graph."""
 
 
+class Written(NamedTuple):
+    """An op as the model called it, on fake tensors."""
+
+    op: OpOverload
+    operands: Any
+    result: object
+    origin: Origin
+
+
+def _written(module: torch.fx.GraphModule) -> list[Written]:
+    bodies = (x for x in module.modules() if isinstance(x, torch.fx.GraphModule))
+    return [
+        Written(
+            node.target,
+            torch.fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val")),
+            node.meta["val"],
+            origins.origin_of(node),
+        )
+        for body in bodies
+        for node in body.graph.nodes
+        if isinstance(node.target, OpOverload) and node.meta.get("val") is not None
+        if REPEATS not in node.meta
+    ]
+
+
 @dataclass(frozen=True)
 class Captured:
-    written: torch.fx.GraphModule
-    """The ops as the model called them."""
+    written: list[Written]
     program: ExportedProgram
-    """The same, with no op that writes to an operand."""
+    """No op in it writes to an operand."""
     inputs: list[Node]
     weights: dict[Node, Stored]
     outputs: list[Node]
@@ -161,10 +192,9 @@ def require_unquantised(model: object) -> None:
 @contextlib.contextmanager
 def as_module_named(name: str) -> Iterator[None]:
     """The ops that are traced inside count as part of a module of this name, and have no line."""
-    nodes: Any = mode.tracer.graph.nodes if (mode := get_proxy_mode()) else []
-    count = len(nodes)
+    last = next(traced_nodes(), None)
     yield
-    for node in itertools.islice(reversed(nodes), len(nodes) - count):
+    for node in itertools.takewhile(lambda node: node is not last, traced_nodes()):
         node.meta["custom"] = {_MODULE_NAME: name, **node.meta.get("custom", {})}
 
 
@@ -176,6 +206,7 @@ def _name_modules(graph: torch.fx.Graph) -> None:
 
 def _describe(traced: ExportedProgram, examples: Sequence[Example], call: Call | None) -> Captured:
     _name_modules(traced.graph)
+    written = _written(traced.graph_module)
     program = functional(traced)
     signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
     inputs, weights, by_target = [], {}, {}
@@ -214,7 +245,7 @@ def _describe(traced: ExportedProgram, examples: Sequence[Example], call: Call |
         outputs = outputs[:count]
     names = size_names(examples, [node.meta["val"] for node in inputs])
     return Captured(
-        traced.graph_module,
+        written,
         program,
         inputs,
         weights,
@@ -242,7 +273,8 @@ def _require_carried(call: Call, program: ExportedProgram, writes_in_place: bool
 def capture(call: Call, examples: Sequence[Example]) -> Captured:
     with tracing([example.name for example in examples], call.quantised):
         stand_ins = tuple(example.stand_in() for example in examples)
-        dims = for_export(examples)
+        twins = twins_among(examples)
+        dims = tuple(None if at in twins else x for at, x in enumerate(for_export(examples)))
         shapes = {"tensors": dims} if any(dims) else None
         is_open = all(dim is Dim.AUTO for each in dims if each for dim in each.values())
         solving = sizes.without_solving_guards() if is_open else contextlib.nullcontext()
@@ -250,6 +282,7 @@ def capture(call: Call, examples: Sequence[Example]) -> Captured:
             program = torch.export.export(
                 call.module(examples), stand_ins, dynamic_shapes=shapes, strict=False
             )
+        call.repeats.expand(program.graph_module)
         return _describe(program, examples, call)
 
 

@@ -13,7 +13,7 @@ from tvmcast.compiler.frontends.torch.lowering.decomposition import is_composite
 from tvmcast.compiler.frontends.torch.lowering.origins import WAS_IN_PLACE
 from tvmcast.compiler.frontends.torch.lowering.table import LOWERINGS
 from tvmcast.runtime.torch_compat import HigherOrderOperator, OpOverload, declaration, storage_id
-from tvmcast.runtime.torch_compat.tracing import enter_autocast, exit_autocast, with_own_graph
+from tvmcast.runtime.torch_compat.tracing import enter_autocast, exit_autocast
 
 aten = torch.ops.aten
 _WRITES_INPUT = "tvmcast_writes_input"
@@ -84,7 +84,10 @@ def _needs_tracing(node: Node, inputs: set[str]) -> bool:
     if op is enter_autocast:
         return bool(node.args[2])
     if not isinstance(op, OpOverload):
-        return isinstance(op, HigherOrderOperator) or node.op in ("get_attr", "call_module")
+        # The ends of a transform such as `vmap` are functions of functorch's.
+        is_transform = "functorch" in (getattr(op, "__module__", None) or "")
+        is_nested = is_transform or isinstance(op, HigherOrderOperator)
+        return is_nested or node.op in ("get_attr", "call_module")
     if op.namespace != "aten" or op.overloadpacket in _READ_MEMORY:
         return True
     if (
@@ -121,14 +124,14 @@ def written_rows(graph: torch.fx.Graph) -> list[Node]:
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
+    """It may edit the graph that it is given."""
     regions.inline(program.graph_module)
     _keep_explicit_casts(program.graph)
     _drop_unseen_writes(program.graph)
     regions.mark(program.graph_module)
-    program.graph_module.recompile()
     inputs = {name for name in program.graph_signature.user_inputs if isinstance(name, str)}
     if any(_needs_tracing(node, inputs) for node in program.graph.nodes):
+        program.graph_module.recompile()
         return program.run_decompositions({})
-    settled = with_own_graph(program)
-    _settle(settled.graph)
-    return settled
+    _settle(program.graph)
+    return program

@@ -14,7 +14,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tvmcast.compiler.frontends.torch.capture import control_flow
-from tvmcast.compiler.frontends.torch.capture.reads import Reads
+from tvmcast.compiler.frontends.torch.capture.reads import Reads, is_part_of
+from tvmcast.compiler.frontends.torch.capture.recipes import SYMBOLIC
+from tvmcast.compiler.frontends.torch.capture.repeats import Repeats
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.device import ctc
 from tvmcast.runtime.torch_compat import pytree, storage_id, writes_to
@@ -49,7 +51,6 @@ _GO_BETWEENS = {
     "_watched",
     "handle_torch_function",
 }
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def idle_dropout_input(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -79,12 +80,12 @@ def _is_models(frame: FrameType | None) -> bool:
     while frame and frame.f_code.co_name in _GO_BETWEENS:
         frame = frame.f_back
     file = frame.f_code.co_filename if frame else ""
-    is_layer = "/torch/nn/" in file or file.endswith("/torch/functional.py")
-    return is_layer or (is_users_file(file) and "/sympy/" not in file)
+    is_layer = is_part_of(file, "torch.nn", "torch.functional")
+    return is_layer or (is_users_file(file) and not is_part_of(file, "sympy"))
 
 
 def _expression(value: object) -> sympy.Basic:
-    return value.node.expr if isinstance(value, _SYMBOLIC) else sympy.sympify(value)
+    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
 
 
 class _Generator:
@@ -162,7 +163,7 @@ class Watch(TorchFunctionMode):
             self.reads_strides = True
             self.reads_offsets |= name in _READ_OFFSETS
         # PyTorch cannot trace its own, whose sizes depend on the lengths.
-        result = ctc.TRACEABLE.get(function, function)(*args, **kwargs)
+        result = self._repeats.call(ctc.TRACEABLE.get(function, function), args, kwargs)
         if name in _VIEW_OR_COPY and args and (name != "to" or "memory_format" in kwargs):
             is_copy = result.layout is torch.strided and storage_id(result) != storage_id(args[0])
             sides = [args[0], result]
@@ -197,7 +198,8 @@ class Watch(TorchFunctionMode):
             ]
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, repeats: Repeats) -> Iterator[None]:
+        self._repeats = repeats
         notes: dict[tuple[type, str], Callable[..., None]] = {
             (torch.SymBool, "bool"): self._note_branch
         }

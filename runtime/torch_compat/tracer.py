@@ -1,0 +1,145 @@
+"""The inside of export's tracer, for adding ops to a trace without running them on fake tensors."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node, Proxy
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tvmcast.runtime.core import versions
+
+with versions.private_names("torch"):
+    from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+    from torch.fx.experimental.proxy_tensor import _ProxyTensor
+
+    # Reading a tensor's shape would otherwise go through each of export's modes.
+    without_function_modes = torch._C.DisableTorchFunction
+    _set_nbytes = torch.ops.inductor.resize_storage_bytes_.default
+
+versions.require(
+    "torch", torch._C, "_DisablePythonDispatcher _get_dispatch_mode _is_any_autocast_enabled"
+)
+
+
+class Metadata(NamedTuple):
+    """All that an op's result can depend on in a fake tensor."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, x: object) -> "Metadata | None":
+        """None unless `x` is a dense fake tensor with no known value."""
+        if type(x) is not FakeTensor or x.constant is not None or x.layout is not torch.strided:
+            return None
+        if x.is_conj() or x.is_neg() or x.is_nested:
+            return None
+        return cls(tuple(x.shape), x.stride(), x.storage_offset(), x.dtype, x.device)
+
+
+class _Tracker(WeakIdKeyDictionary):
+    """The tracer's table of each tensor's node, which says when it is consulted."""
+
+    before: Callable[[torch.Tensor], None]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self.before(key)
+        return super().get(key, default)
+
+    def __getitem__(self, key: Any) -> Any:
+        self.before(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: Any) -> bool:
+        self.before(key)
+        return super().__contains__(key)
+
+
+class Tracer:
+    """The running trace. It calls `before_lookup` with each tensor whose node it needs,
+    `before_node` with each new node's target, and `catch_up` before its graph is read.
+    """
+
+    def __init__(
+        self,
+        before_lookup: Callable[[torch.Tensor], None],
+        before_node: Callable[[object], None],
+        catch_up: Callable[[], None],
+        stack_trace: Callable[[], str],
+    ) -> None:
+        self._mode: Any = get_proxy_mode()
+        self._tracer = tracer = self._mode.tracer
+        versions.require("torch", tracer, "tensor_tracker record_stack_traces enable_thunkify")
+        self.graph: torch.fx.Graph = tracer.graph
+        self._fake_mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        self._depth = torch._C._len_torch_dispatch_stack()
+        tracer.tensor_tracker = _Tracker(tracer.tensor_tracker)
+        tracer.tensor_tracker.before = before_lookup
+        # Its own way to note an op's lines takes as long as tracing the op.
+        tracer.record_stack_traces, stock = False, tracer.create_node
+
+        def create_node(kind: str, target: object, *args: Any, **kwargs: Any) -> Node:
+            before_node(target)
+            node = stock(kind, target, *args, **kwargs)
+            if kind != "output" and not node.stack_trace:
+                node.stack_trace = stack_trace()
+            return node
+
+        tracer.create_node, tracer.tvmcast_catch_up = create_node, catch_up
+
+    def is_plain(self) -> bool:
+        """Whether an op would reach this tracer as it is, and not a subgraph's or a transform."""
+        return (
+            get_proxy_mode() is self._mode
+            and torch._C._len_torch_dispatch_stack() == self._depth
+            and torch._C._functorch.peek_interpreter_stack() is None
+            and not torch.fx.traceback.has_preserved_node_meta()
+            and not torch.is_grad_enabled()
+            and not torch.is_inference_mode_enabled()
+            and not torch._C._is_any_autocast_enabled()
+        )
+
+    def module(self) -> str:
+        """The path of the module that is running."""
+        path, _ = next(reversed(self._tracer.module_stack.values()), ("", None))
+        return str(path).removeprefix("_export_root").removeprefix(".")
+
+    def node_of(self, tensor: torch.Tensor) -> Node | None:
+        """None if the tracer does not know the tensor, or knows its value."""
+        found = self._tracer.tensor_tracker.get(tensor)
+        return found.proxy.node if found and found.constant is None else None
+
+    def bind(self, tensor: torch.Tensor, node: Node) -> None:
+        self._tracer.tensor_tracker[tensor] = _ProxyTensor(Proxy(node, self._tracer), None)
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Inside, ops run as on meta tensors, and arithmetic on sizes adds no nodes."""
+        before, self._tracer.enable_thunkify = self._tracer.enable_thunkify, True
+        try:
+            with in_kernel_invocation_manager(self._fake_mode), torch._C._DisablePythonDispatcher():
+                yield
+        finally:
+            self._tracer.enable_thunkify = before
+
+    def fakes(self, like: Metadata, memory: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two equal views of `memory`: a tensor, or a number of new bytes. Call `unseen`."""
+        if not isinstance(memory, torch.Tensor):
+            # `empty` would multiply symbolic sizes, which takes longer than all the rest.
+            nbytes, memory = memory, torch.empty(0, dtype=like.dtype, device="meta")
+            _set_nbytes(memory, nbytes)
+        view, mode = memory.as_strided(like.shape, like.strides, like.offset), self._fake_mode
+        return FakeTensor(mode, view, like.device), FakeTensor(mode, view, like.device)
+
+
+def traced_nodes() -> Iterator[Node]:
+    """The running trace's nodes, from the last one back."""
+    if mode := get_proxy_mode():
+        getattr(mode.tracer, "tvmcast_catch_up", bool)()
+        yield from reversed(mode.tracer.graph.nodes)
