@@ -12,7 +12,7 @@ from tvmcast.compiler.frontends.torch.gpu_device import GpuBackend
 from tvmcast.reports.graphs import PendingGraph
 from tvmcast.runtime.device import backend, registration, trace
 from tvmcast.runtime.device.nodes import Shape, in_order
-from tvmcast.runtime.device.schemas import is_ours
+from tvmcast.runtime.device.schemas import is_on_device
 from tvmcast.runtime.device.storage import Pending, storage_of
 from tvmcast.runtime.errors import ArgumentError, DeviceError
 
@@ -40,7 +40,7 @@ def sync() -> None:
 
 def pending(tensor: torch.Tensor) -> PendingGraph:
     """The ops that a device tensor is waiting for. Showing them runs nothing."""
-    if not (isinstance(tensor, torch.Tensor) and backend.is_set() and is_ours(tensor)):
+    if not (isinstance(tensor, torch.Tensor) and backend.is_set() and is_on_device(tensor)):
         raise ArgumentError("expected a tensor on the tvm device")
     with trace.lock:
         content = storage_of(tensor).content

@@ -12,8 +12,8 @@ from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPreci
 
 from tvmcast._device import device, sync
 from tvmcast.runtime.core import versions
-from tvmcast.runtime.device import module, varying
-from tvmcast.runtime.device.schemas import is_ours
+from tvmcast.runtime.device import dynamic_sizes, module
+from tvmcast.runtime.device.schemas import is_on_device
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.torch_compat import pytree
 
@@ -121,8 +121,8 @@ class Strategy(strategies.DDPStrategy):
     def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
         batch = super().batch_to_device(*args, **kwargs)
         for leaf in pytree.tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch):
-            if isinstance(leaf, torch.Tensor) and is_ours(leaf):
-                varying.expect_batch(leaf)
+            if isinstance(leaf, torch.Tensor) and is_on_device(leaf):
+                dynamic_sizes.mark_batch(leaf)
         return batch
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

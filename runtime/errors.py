@@ -77,7 +77,7 @@ class PrecisionOverflowError(KernelError, OverflowError, RuntimeError):
 
     @classmethod
     def of(cls, problem: str, origin: Origin) -> Self:
-        """`problem` lists the overrides that cure it, if they are known."""
+        """The error at `origin`. `problem` lists the overrides that cure it, if they are known."""
         cure = problem or [origin.module or ("*" if origin.op.startswith("_") else origin.op)]
         error = cls(
             f"a value overflows float16 in {origin}. Use policy.override(fp32={cure}), "

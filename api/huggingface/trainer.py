@@ -20,7 +20,7 @@ from accelerate.utils import DistributedType, recursively_apply, send_to_device
 from tvmcast._device import device, sync
 from tvmcast.huggingface import masks
 from tvmcast.runtime.core import versions
-from tvmcast.runtime.device import module, varying
+from tvmcast.runtime.device import dynamic_sizes, module
 from tvmcast.runtime.errors import ArgumentError
 
 _OVERRIDDEN = """TrainingArguments._setup_devices TrainingArguments._validate_args
@@ -131,7 +131,7 @@ class Trainer(transformers.Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         inputs = super()._prepare_inputs(inputs)
-        recursively_apply(varying.expect_batch, inputs)
+        recursively_apply(dynamic_sizes.mark_batch, inputs)
         return inputs
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:

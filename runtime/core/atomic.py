@@ -26,7 +26,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Removes what killed writers left. A living one holds a lock on its own."""
+    """Removes the partial files of killed writers. A live writer holds a lock on its file."""
     for path in folder.glob(_PARTIAL):
         with contextlib.suppress(OSError), _opened(path) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

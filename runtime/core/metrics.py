@@ -95,7 +95,7 @@ def set_strict(enabled: bool) -> None:
     _strict = bool(enabled)
 
 
-def _is_news(subject: object) -> bool:
+def _is_first_time(subject: object) -> bool:
     known = len(_warned)
     _warned.add(subject)
     return len(_warned) > known
@@ -113,7 +113,7 @@ def note_sync(reason: str) -> None:
 
 
 def note_reuse() -> None:
-    """A line whose graphs are mostly reused is not recompiling."""
+    """Counts a cache hit, which also makes up for one compile in the line's recompile count."""
     with _lock:
         _counts["cache_hits"] += 1
         if _compiles_by_line[line := users_line()]:
@@ -125,7 +125,7 @@ def note_compile(reason: str, may_be_a_loop: bool = True) -> None:
     with _lock:
         _compile_reasons.append(event)
         _compiles_by_line[event[1:]] += may_be_a_loop
-        is_due = _compiles_by_line[event[1:]] >= _SUSPICIOUS_COMPILES and _is_news(event[1:])
+        is_due = _compiles_by_line[event[1:]] >= _SUSPICIOUS_COMPILES and _is_first_time(event[1:])
     if is_due:
         message = (
             f"this line keeps recompiling: {_SUSPICIOUS_COMPILES} graphs so far, the last because "
@@ -140,7 +140,7 @@ def note_fallback(op: str, reason: str, strict: bool = False) -> None:
         raise UnsupportedOpError(f"{op} would fall back to PyTorch, and strict is on: {reason}")
     with _lock:
         _fallbacks[op] += 1
-        is_first = _is_news(op)
+        is_first = _is_first_time(op)
     if is_first:
         message = f"{op} falls back to PyTorch on the CPU: {reason}"
         warnings.warn_explicit(message, FallbackWarning, *users_line())

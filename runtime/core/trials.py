@@ -11,10 +11,10 @@ _WIDTH, _HEIGHT, _MARGIN = 370, 190, 56
 
 class Trial(NamedTuple):
     error: float
-    """The worst over the samples, or with a score, its drop."""
+    """The worst error over the samples or, with a score, how far that drops."""
     weight_bytes: int
     seconds: float
-    """Of one call on the first sample."""
+    """The time of one call on the first sample."""
 
     def __str__(self) -> str:
         size, time = self.weight_bytes / 1e6, self.seconds * 1e3
@@ -22,7 +22,7 @@ class Trial(NamedTuple):
 
 
 def _marks(trials: Sequence[Trial], label: str, cost: Callable[[Trial], float]) -> Iterator[Html]:
-    """Both axes start at zero. The last trial is the chosen one."""
+    """Plots error against cost, from zero on both axes. The last trial is the chosen one."""
     shown = [trial for trial in trials if math.isfinite(trial.error)]
     right = max(map(cost, shown), default=0) or 1
     top = max((trial.error for trial in shown), default=0)

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
-def in_blocks(
+def flash_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -24,7 +24,7 @@ def in_blocks(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """The result, for the operands with which PyTorch's CPU takes this form too."""
+    """Attention by PyTorch's flash op for CPUs, or None where the CPU would not use that op."""
     if dropout or query.ndim != 4 or key.ndim != 4 or not torch.backends.cuda.flash_sdp_enabled():
         return None
     (batch, heads, queries, features), (_, shared, keys, _) = query.shape, key.shape
@@ -51,7 +51,7 @@ def in_blocks(
 
 
 def backward(gradient: Tensor, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
-    """Spells attention out where its gradients will be differentiated in turn."""
+    """Flash attention's gradients, from plain ops if they will be differentiated in turn."""
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in (gradient, *args[:3]))):
         with dispatcher.below_autograd():
             return BACKWARD(gradient, *args, **kwargs)

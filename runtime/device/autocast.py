@@ -10,7 +10,7 @@ import torch
 from tvmcast.runtime.core.origin import Origin
 from tvmcast.runtime.device import backend, scope, trace
 from tvmcast.runtime.device.nodes import map_leaves
-from tvmcast.runtime.device.schemas import Op, is_ours
+from tvmcast.runtime.device.schemas import Op, is_on_device
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import (
     DispatchKey,
@@ -20,7 +20,7 @@ from tvmcast.runtime.torch_compat import (
     is_dispatched,
 )
 
-# With the elementwise ops and the reductions, these are what a pattern can reach.
+# A policy's overrides can match these, besides the elementwise ops and the reductions.
 _LAYERS = """adaptive_avg_pool2d avg_pool1d avg_pool2d batch_norm cat dropout embedding
     instance_norm max_pool1d max_pool2d stack"""
 default_policy = functools.cache(lambda dtype: backend.current().default_policy(dtype))
@@ -62,7 +62,7 @@ def _rule(name: str, low: torch.dtype) -> str:
 
 def _is_castable(value: Any) -> bool:
     is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-    return is_float and value.dtype is not torch.float64 and is_ours(value)
+    return is_float and value.dtype is not torch.float64 and is_on_device(value)
 
 
 def _run(op: Op, /, *args: object, **kwargs: object) -> object:

@@ -21,7 +21,7 @@ _VIEWS = {aten.reshape.default, aten.permute.default, aten.expand.default, aten.
 class Pass(NamedTuple):
     losses: Sequence[Node]
     serials: range
-    """Those of the nodes that the backward pass recorded."""
+    """The serial numbers of the nodes that the backward pass recorded."""
     sums: frozenset[Node]
     """The ops that add to gradients of earlier passes."""
 

@@ -1,4 +1,4 @@
-"""torch.distributed on device tensors: gloo runs each op on stand-ins on the host.
+"""torch.distributed on device tensors: gloo runs each op on buffers on the host.
 
 An op starts when it is called, and its results reach the device when it is waited for. In a
 backward pass an asynchronous collective starts when the pass ends, unless it is waited for sooner,
@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from tvmcast.runtime.device import staging
 from tvmcast.runtime.device.nodes import map_leaves
-from tvmcast.runtime.device.schemas import Op, is_ours
+from tvmcast.runtime.device.schemas import Op, is_on_device
 from tvmcast.runtime.torch_compat import declaration, dispatcher, pytree
 
 _SEPARATE = """allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_
@@ -37,11 +37,11 @@ _FOREVER = datetime.timedelta(0)
 _lock = threading.RLock()
 _waiting_to_start: list["_Transfer"] = []
 _unfinished: set["_Transfer"] = set()
-"""C++ does not keep the Python half of a `Work` alive, nor gloo the memory of a stand-in."""
+"""Keeps transfers alive. C++ does not hold a `Work`'s Python half, nor gloo a host buffer."""
 
 
 def _device_tensors(value: object) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor) and is_ours(x)]
+    return [x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor) and is_on_device(x)]
 
 
 class _Transfer(dist.Work):
@@ -51,29 +51,29 @@ class _Transfer(dist.Work):
         self._read, self._written = _ROLES[op.overloadpacket.__name__]
         self.inputs = [] if self._read is None else _device_tensors(args[self._read])
         self._results = [weakref.ref(x) for x in _device_tensors(args[0])]
-        self._stand_ins: dict[int, list[staging.StandIn]] = {}
+        self._buffers: dict[int, list[staging.HostBuffer]] = {}
         self._gloo: Any = None
         self._error: Exception | None = None
         self._is_delivered = False
-        self.turn: torch.futures.Future[None] = torch.futures.Future()
+        self.deferred_start: torch.futures.Future[None] = torch.futures.Future()
         """Completes after a start that was put off."""
         _unfinished.add(self)
         for tensor in _device_tensors(args):
             # C++ may wait again for each tensor.
             tensor.untyped_storage()._tvmcast_work = self  # type: ignore[attr-defined]
 
-    def _stand_in(self, at: int, value: object) -> object:
-        if not (isinstance(value, torch.Tensor) and is_ours(value)):
+    def _staged(self, at: int, value: object) -> object:
+        if not (isinstance(value, torch.Tensor) and is_on_device(value)):
             return value
-        stand_in = staging.StandIn(value)
-        self._stand_ins.setdefault(at, []).append(stand_in)
+        buffer = staging.HostBuffer(value)
+        self._buffers.setdefault(at, []).append(buffer)
         if at == self._read:
-            stand_in.load()
-        return stand_in.host
+            buffer.load()
+        return buffer.host
 
     def start(self) -> None:
         args = [
-            map_leaves(value, functools.partial(self._stand_in, at))
+            map_leaves(value, functools.partial(self._staged, at))
             for at, value in enumerate(self._args)
         ]
         result = self._op(*args)
@@ -86,10 +86,10 @@ class _Transfer(dist.Work):
 
     def _deliver(self) -> list[torch.Tensor | None]:
         with _lock, dispatcher.plain_pytorch():
-            for stand_in in () if self._written is None else self._stand_ins.get(self._written, ()):
-                stand_in.store()
+            for buffer in () if self._written is None else self._buffers.get(self._written, ()):
+                buffer.store()
             results = self.result()
-            self._stand_ins, self._args, self.inputs, self._is_delivered = {}, (), [], True
+            self._buffers, self._args, self.inputs, self._is_delivered = {}, (), [], True
             _unfinished.discard(self)
         return results
 
@@ -121,7 +121,7 @@ class _Transfer(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         # Python might block on the future at once. DDP's reducer waits until the pass has ended.
         if self._gloo is None and dispatcher.is_called_by_autograd():
-            return self.turn.then(lambda _: self._after(self.wait))
+            return self.deferred_start.then(lambda _: self._after(self.wait))
         return self._started().get_future().then(lambda sent: self._after(sent.value))
 
     def _after(self, finish: Callable[[], object]) -> list[torch.Tensor | None]:
@@ -147,7 +147,7 @@ def _start_all(ends_pass: bool = False) -> None:
         raise
     finally:
         for transfer in transfers:
-            transfer.turn.set_result(None)
+            transfer.deferred_start.set_result(None)
 
 
 def _run(op: Op, /, *args: Any) -> Any:
@@ -167,7 +167,7 @@ def _run(op: Op, /, *args: Any) -> Any:
 
 
 def _make_gloo_the_default() -> None:
-    """With no backend named, a group serves only the accelerator, and the stand-ins need a CPU."""
+    """Makes a default group serve the CPU too, for the host buffers, and not just the device."""
     config = dist.distributed_c10d.BackendConfig
     stock = config.__init__
 

@@ -132,7 +132,7 @@ def _real_to_complex(x: Tensor, dims: Sequence[int], norm: int, onesided: bool) 
 
 
 def _complex_to_real(z: Tensor, dims: Sequence[int], norm: int, length: int) -> Tensor:
-    """Each frequency whose mirror image is left out counts twice."""
+    """The inverse of a one-sided transform. A frequency whose mirror is left out counts twice."""
     *others, last = dims
     count = length // 2 + 1
     frequency = torch.arange(count, device=z.device)
@@ -156,7 +156,7 @@ def _short_time(
     gives_complex: bool | None = None,
     aligns_to_window: bool | None = None,
 ) -> Tensor:
-    """`stft`, of which PyTorch's own decomposition writes in place."""
+    """`stft` without the writes in place that PyTorch's own decomposition has."""
     if aligns_to_window:
         return NotImplemented
     window = x.new_ones(width or length) if window is None else window
@@ -191,7 +191,7 @@ _FORMULAS: dict[str, Formula] = {
 
 
 def formula_for(op: OpOverload) -> Formula | None:
-    """For an op that has a complex operand or result. It may return `NotImplemented`."""
+    """The formula for an op with a complex operand or result. It may return `NotImplemented`."""
     if op.namespace != "aten":
         return None
     if (places := _VALUES.get(op.overloadpacket.__name__)) is not None:

@@ -27,7 +27,7 @@ def _joined(real: Tensor, imag: Tensor) -> Tensor:
 
 
 def copy(target: Tensor, source: Tensor) -> None:
-    """Between two tensors on the device, of which at least one is complex."""
+    """Copies between two tensors on the device, of which at least one is complex."""
     if not target.is_complex():
         target.copy_(source != 0 if target.dtype is torch.bool else source.real)
     elif target.is_conj():

@@ -21,7 +21,7 @@ def _batch_norm(
     training: bool,
     *rest: float,
 ) -> tuple[Tensor, ...]:
-    """`native_batch_norm` writes to its running statistics without saying so."""
+    """Records `native_batch_norm`, whose schema hides its writes to the running statistics."""
     if mean is None or variance is None:
         op, args = aten._native_batch_norm_legit.no_stats, (x, weight, bias, training)
         return recording.record(schema_of(op), *args, *rest)
@@ -43,9 +43,9 @@ def _index_put(
     return recording.record(schema_of(aten.index_put_.default), x, index, values, adds)
 
 
-def _bernoulli(x: Tensor, chance: float = 0.5, **options: object) -> Tensor:
-    """PyTorch leaves out a chance that is the default, which the functional form does not have."""
-    return recording.record(schema_of(aten.bernoulli_.float), x, chance, **options)
+def _bernoulli(x: Tensor, probability: float = 0.5, **options: object) -> Tensor:
+    """Records `bernoulli_` with its default probability, which the functional form lacks."""
+    return recording.record(schema_of(aten.bernoulli_.float), x, probability, **options)
 
 
 def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
@@ -56,12 +56,12 @@ def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> N
 
 
 def _update_scale(
-    scale: Tensor, streak: Tensor, found: Tensor, growth: float, backoff: float, interval: int
+    scale: Tensor, tracker: Tensor, found: Tensor, growth: float, backoff: float, interval: int
 ) -> Tensor:
     overflowed, grown = found.reshape(()) != 0, scale * growth
-    is_due = streak + 1 == interval
+    is_due = tracker + 1 == interval
     kept = torch.where(is_due & grown.isfinite(), grown, scale)
-    streak.copy_(torch.where(overflowed | is_due, 0, streak + 1))
+    tracker.copy_(torch.where(overflowed | is_due, 0, tracker + 1))
     return scale.copy_(torch.where(overflowed, scale * backoff, kept))
 
 

@@ -9,11 +9,11 @@ import torch
 from tvmcast.runtime.core import metrics
 from tvmcast.runtime.device import complex_ops, random, transfer, views
 from tvmcast.runtime.device.nodes import map_leaves
-from tvmcast.runtime.device.schemas import Schema, check_device, is_ours
+from tvmcast.runtime.device.schemas import Schema, check_device, is_on_device
 from tvmcast.runtime.errors import UnsupportedOpError
 from tvmcast.runtime.torch_compat import dispatcher, pytree
 
-# Their schemas do not say so.
+# Arguments that an op writes to, though its schema does not say so.
 _ALSO_WRITTEN = {"native_batch_norm": ["running_mean", "running_var"]}
 
 
@@ -27,7 +27,7 @@ def _host_copy(tensor: torch.Tensor, op: str) -> torch.Tensor:
 
 
 def run(schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], reason: str) -> Any:
-    """For an op that cannot be recorded as it is, though its complex operands may be in parts."""
+    """Runs an op that cannot be recorded: as real ops if it is complex, or else in PyTorch."""
     result = complex_ops.run(schema, args, kwargs)
     return _on_host(schema, args, kwargs, reason) if result is NotImplemented else result
 
@@ -46,7 +46,7 @@ def _on_host(
             return torch.device("cpu")
         if not isinstance(value, torch.Tensor):
             return value
-        if not is_ours(value):
+        if not is_on_device(value):
             schema.check_host_operand(key, value)
             return value
         if id(value) not in copies:
@@ -66,7 +66,7 @@ def _on_host(
         metrics.note_fallback(str(op), reason)
         targets = {}
         for name in (*schema.written, *_ALSO_WRITTEN.get(schema.name, ())):
-            for target in filter(is_ours, _tensors(schema.argument(name, args, kwargs))):
+            for target in filter(is_on_device, _tensors(schema.argument(name, args, kwargs))):
                 value = copies[id(target)]
                 if value.shape != target.shape:
                     target.resize_(value.shape)

@@ -32,7 +32,7 @@ def _downloaded(node: Node) -> torch.Tensor:
     nbytes = node.shape.numel * dtype.itemsize
     raw = backend.current().download(data)[offset : offset + nbytes]
     if len(raw) < nbytes:
-        # The frame of a strided view may end beyond its storage.
+        # The input shape of a strided view may end beyond its storage.
         raw = torch.constant_pad_nd(raw, [0, nbytes - len(raw)])
     return raw.view(dtype).view(sizes)
 
@@ -85,7 +85,7 @@ def _positions(node: Node, default_axis: int | None) -> tuple[float, float]:
     return 0, (shape.numel if axis is None or not shape.sizes else shape.sizes[axis]) - 1
 
 
-def _by_meaning(node: Node) -> tuple[float, float]:
+def _static_bounds(node: Node) -> tuple[float, float]:
     """The bounds that an op promises whatever it is given."""
     while node.signature.op in _KEEP_ALL or node.signature.op is aten.slice.Tensor:
         node = node.operands[0]
@@ -114,7 +114,7 @@ def bounds(node: Node, ignored: int | None = None) -> tuple[float, float]:
     while node.signature.op in _KEEP_ALL:
         node = node.operands[0]
     if (found := values(node)) is None:
-        return _by_meaning(node)
+        return _static_bounds(node)
     found = found if ignored is None else found[found != ignored]
     if not found.numel():
         return math.inf, -math.inf

@@ -19,7 +19,7 @@ from tvmcast.runtime.device.nodes import (
     signature_of,
 )
 from tvmcast.runtime.device.schemas import Schema
-from tvmcast.runtime.device.storage import Blank
+from tvmcast.runtime.device.storage import Factory
 from tvmcast.runtime.device.views import Layout
 from tvmcast.runtime.torch_compat import dispatcher
 from tvmcast.runtime.torch_compat.tracing import FakeTensorMode
@@ -29,22 +29,22 @@ _mode.cache_enabled = False
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How to record one op on one kind of operands."""
+class InferredOp:
+    """What recording an op needs, for operands of given shapes, strides and dtypes."""
 
     signature: Signature
-    blanks: Sequence[Blank | None]
+    factories: Sequence[Factory | None]
     parts: Sequence[Signature | None] | None
     """The signature of each result, unless the op returns one tensor."""
     container: type
-    replaces: Blank | None
+    replaces: Factory | None
     """The tensor that an in-place op writes to, if it is dense and of the result's dtype."""
     checks_values: bool
     """Whether the op raises for some values of its operands."""
 
 
 def _layout(tensor: torch.Tensor | None) -> Layout | None:
-    """The CPU's strides, on which a later `view` may depend."""
+    """A result's layout, with the CPU's strides if dense: a later `view` may depend on them."""
     if tensor is None:
         return None
     sizes, strides = tuple(tensor.shape), tensor.stride()
@@ -71,8 +71,8 @@ def _fake_results(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
         return result
 
 
-def infer(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe | str:
-    """A recipe, or the reason why there is none. PyTorch then runs the op, or raises."""
+def infer(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> InferredOp | str:
+    """Infers the op's results, or gives the reason why PyTorch must run it, or raise."""
     operands: list[Node] = []
 
     def template(value: object) -> object:
@@ -113,21 +113,21 @@ def infer(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
             {name: argument(value) for name, value in schema.functional_kwargs(kwargs).items()},
             shapes[0] if is_single and shapes[0] else shapes,
         )
-        recipe = recipe_of(schema, signature, layouts, type(result), args, checks_values=False)
+        inferred = inferred_op(schema, signature, layouts, type(result), args, checks_values=False)
         node = Node(signature, operands + [number(0)] * schema.is_random)
-        trial = [node] if is_single else [Node(x, [node]) for x in recipe.parts or () if x]
+        trial = [node] if is_single else [Node(x, [node]) for x in inferred.parts or () if x]
         verdict = backend.current().examine(LoweringContext(trial).computation(_mode))
-        return verdict.obstacle or replace(recipe, checks_values=verdict.checks_values)
+        return verdict.obstacle or replace(inferred, checks_values=verdict.checks_values)
 
 
-def recipe_of(
+def inferred_op(
     schema: Schema,
     signature: Signature,
     layouts: Sequence[Layout | None],
     container: type,
     args: Sequence[Any],
     checks_values: bool,
-) -> Recipe:
+) -> InferredOp:
     parts = replaces = None
     if not isinstance(signature.shapes, Shape):
         shapes = enumerate(signature.shapes)
@@ -137,10 +137,11 @@ def recipe_of(
     elif schema.is_in_place and (target := args[0]).dtype is signature.shapes.dtype:
         sizes, strides = tuple(target.shape), target.stride()
         if target.numel() and views.is_dense(sizes, strides):
-            replaces = Blank((sizes, strides, 0, target.dtype))
-    blanks = [x and Blank(x) for x in layouts]
-    return Recipe(signature, blanks, parts, container, replaces, checks_values)
+            replaces = Factory((sizes, strides, 0, target.dtype))
+    factories = [x and Factory(x) for x in layouts]
+    return InferredOp(signature, factories, parts, container, replaces, checks_values)
 
 
 def is_liftable(value: object) -> TypeGuard[float]:
+    """Whether a value is a number that can become an input of the graph."""
     return type(value) in (float, bool) or (type(value) is int and -(2**63) <= value < 2**63)

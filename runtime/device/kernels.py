@@ -23,7 +23,7 @@ from tvmcast.runtime.torch_compat import DispatchKey, declaration, dispatcher
 aten = torch.ops.aten
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "_")}
 
-# Each is quicker to record, or to run, than its parts.
+# Composite ops that are quicker to record, or to run, than their decompositions.
 _KEPT_WHOLE = (
     *(aten.linear.default, aten.matmul.default),
     *(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input),
@@ -42,7 +42,7 @@ def _has_kernel(name: str, *keys: DispatchKey) -> bool:
 
 
 def _needs_our_kernel(name: str) -> bool:
-    """PyTorch's portable kernel would outrank a fallback, and end in an `out=` variant."""
+    """Whether a portable kernel would outrank our fallback, and end in an `out=` variant."""
     portable = (
         DispatchKey.CompositeExplicitAutograd,
         DispatchKey.CompositeExplicitAutogradNonFunctional,
@@ -107,7 +107,7 @@ def _attention() -> Callable[..., object]:
     def run(*args: Any, **kwargs: Any) -> object:
         is_plain = not (dispatcher.is_transforming() or _is_tracked(args, has_grad=False))
         trains = is_plain and _is_tracked(args, torch.is_grad_enabled())
-        result = attention.in_blocks(*args, **kwargs) if trains else None
+        result = attention.flash_attention(*args, **kwargs) if trains else None
         return whole(*args, **kwargs) if result is None else result
 
     return run

@@ -62,15 +62,15 @@ class LoweringContext:
         """Covers ops, arguments, shapes and wiring, and is the same in every process."""
         return self._combined([signature.hash for signature in self.signatures])
 
-    def skeleton(self) -> bytes:
+    def structure_hash(self) -> bytes:
         """A hash that leaves out the `extents`, and so is shared by graphs of other sizes.
 
-        A model of another width is not one of those."""
+        Parameters keep their sizes in it, so a model of another width has another hash."""
         return self._combined(
             [
                 signature.hash
                 if type(x.payload) is Leaf and x.payload.is_parameter
-                else signature.skeleton
+                else signature.structure_hash
                 for x, signature in zip(self.nodes, self.signatures)
             ]
         )

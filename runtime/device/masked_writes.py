@@ -1,4 +1,4 @@
-"""Writes through a mask of a value that needs a gradient.
+"""Masked writes of a value that needs a gradient, rewritten as ops with static shapes.
 
 PyTorch's derivatives select by the mask, which gives a size that depends on its values.
 """
@@ -46,7 +46,7 @@ def _index_put(
 
 
 def _kernel(op: Op, rewrite: Callable[..., Tensor], at: int, /, *args: Any) -> Any:
-    """`args[at]` is the value that is written."""
+    """Uses `rewrite` if the written value, `args[at]`, needs a gradient."""
     result: Any = NotImplemented
     if args[at].requires_grad and torch.is_grad_enabled():
         result = rewrite(*args)

@@ -7,7 +7,7 @@ import torch
 
 from tvmcast.runtime.device import backend, complex_ops, recording, storage, trace, transfer, views
 from tvmcast.runtime.device.nodes import Shape
-from tvmcast.runtime.device.schemas import Op, check_device, is_ours, schema_of
+from tvmcast.runtime.device.schemas import Op, check_device, is_on_device, schema_of
 from tvmcast.runtime.errors import AllocationError, DeviceError
 from tvmcast.runtime.torch_compat import DispatchKey, dispatcher
 
@@ -33,7 +33,7 @@ def _empty_strided(
     if (nbytes := views.span(sizes, strides) * dtype.itemsize) > _LARGEST_STORAGE:
         raise AllocationError(f"cannot allocate {nbytes:,} bytes for shape {sizes}")
     with trace.lock:
-        return storage.Blank((sizes, strides, 0, dtype)).holding()
+        return storage.Factory((sizes, strides, 0, dtype)).create()
 
 
 def _strides(sizes: Sequence[int], memory_format: torch.memory_format | None) -> tuple[int, ...]:
@@ -49,7 +49,7 @@ def _empty(
 
 
 def _metadata_only(op: Op) -> Callable[..., torch.Tensor]:
-    """The CPU's kernels for views never touch the data."""
+    """A kernel for a view op that runs the CPU's, which never touches the data."""
     redispatch = dispatcher.cpu_kernel(op)
 
     def view(tensor: torch.Tensor, *args: object) -> torch.Tensor:
@@ -71,7 +71,7 @@ def resize_storage(handle: torch.UntypedStorage, nbytes: int) -> None:
             data, raw = backend.current().upload(nbytes)
             kept = min(nbytes, before.nbytes)
             raw[:kept] = backend.current().download(before)[:kept]
-        memory.settle(data)
+        memory.set_content(data)
         dispatcher.clear_memory(handle)
         storage.give_address(handle, memory)
 
@@ -115,14 +115,14 @@ def _copy(target: torch.Tensor, source: torch.Tensor, _: bool = False) -> torch.
         source = torch.tensor(source, dtype=target.dtype, device="cpu")
     if source.shape != target.shape:
         source = source.expand(target.shape)
-    if not is_ours(source):
+    if not is_on_device(source):
         if source.is_meta:
             raise NotImplementedError("Cannot copy out of meta tensor; no data!")
         transfer.fill_from_host(target, source)
-    elif is_ours(target) and storage.is_computable(target, source) and not target.is_neg():
+    elif is_on_device(target) and storage.is_computable(target, source) and not target.is_neg():
         with trace.lock:
             recording.write(target, storage.read(source))
-    elif is_ours(target) and (target.is_complex() or source.is_complex()):
+    elif is_on_device(target) and (target.is_complex() or source.is_complex()):
         complex_ops.copy(target, source)
     elif not target.is_meta:
         with transfer.on_host(source, "a tensor was copied to the host") as values:
@@ -132,7 +132,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, _: bool = False) -> torch.
 
 def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     device = options.get("device") or tensor.device
-    if device.type == "tvm" and is_ours(tensor) and storage.is_computable(tensor):
+    if device.type == "tvm" and is_on_device(tensor) and storage.is_computable(tensor):
         options = {name: options[name] for name in ("dtype", "memory_format") if name in options}
         check_device(device)
         result = recording.try_recording(schema_of(aten._to_copy.default), [tensor], options)

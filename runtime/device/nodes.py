@@ -83,9 +83,9 @@ class Signature:
         self.op, self.args, self.kwargs, self.shapes = op, args, kwargs, shapes
         self.extents: list[int] = []
         """Every size and position that could be symbolic."""
-        self.skeleton = _digest(f"{op} {self.resized(self.extents.append)}")
+        self.structure_hash = _digest(f"{op} {self.resized(self.extents.append)}")
         """A hash of all but `extents`. `repr` tells apart 1, 1.0, True, 0.0 and -0.0."""
-        self.hash = _digest(f"{self.skeleton!r} {self.extents}")
+        self.hash = _digest(f"{self.structure_hash!r} {self.extents}")
 
     @functools.cached_property
     def as_weight(self) -> Signature:
@@ -96,7 +96,8 @@ class Signature:
         """The same op, which raises if its result overflows float16."""
         other = copy.copy(self)
         other.guards_overflow = True
-        other.skeleton, other.hash = (_digest(f"guarded {x!r}") for x in (self.skeleton, self.hash))
+        other.structure_hash = _digest(f"guarded {self.structure_hash!r}")
+        other.hash = _digest(f"guarded {self.hash!r}")
         return other
 
     def filled(self, operands: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -130,7 +131,7 @@ class Signature:
 
 @functools.lru_cache(maxsize=1 << 14)
 def signature_of(op: Any, shape: Shape, *args: object) -> Signature:
-    """The signature of a node that the device adds, whose arguments are never floats or bools."""
+    """A cached signature, for arguments without floats or bools: 1, 1.0 and True are one key."""
     return Signature(op, args, {}, shape)
 
 
@@ -153,7 +154,7 @@ class Node:
         self.place, self.payload = place, payload
         self.serial = next_serial()
         self.shape: Shape = signature.shapes  # type: ignore[assignment]
-        """Of an op with several results, only the nodes that pick one are read."""
+        """A list for an op with several results, which are read through `getitem` nodes."""
 
     @property
     def origin(self) -> Origin:

@@ -70,10 +70,10 @@ def _adam(
     decay_kind: str,
     weights: list[Tensor],
     gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    peaks: list[Tensor],
-    counts: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    max_exp_avg_sqs: list[Tensor],
+    steps: list[Tensor],
     *,
     lr: float | Tensor,
     beta1: float,
@@ -94,7 +94,7 @@ def _adam(
     ]
     options = torch.stack([x.double() for x in settings]), found_inf
     kinds = decay_kind if weight_decay else "", maximize
-    rows = _rows(gradients, counts, weights, means, squares, *[peaks] * amsgrad)
+    rows = _rows(gradients, steps, weights, exp_avgs, exp_avg_sqs, *[max_exp_avg_sqs] * amsgrad)
     calls = [(state, gradient, count, *options, *kinds) for gradient, count, *state in rows]
     recording.update_each(schema_of(torch.ops.tvmcast.adam.default), calls)
     torch.autograd.graph.increment_version(weights)
@@ -103,7 +103,7 @@ def _adam(
 def _sgd(
     weights: list[Tensor],
     gradients: list[Tensor],
-    velocities: list[Tensor],
+    momentum_buffers: list[Tensor],
     *,
     weight_decay: float,
     momentum: float,
@@ -123,7 +123,7 @@ def _sgd(
         step = -gradient if maximize else gradient
         step = step.add(weight, alpha=weight_decay) if weight_decay else step
         if momentum:
-            kept = velocities[at]
+            kept = momentum_buffers[at]
             velocity = step if is_first_step else (kept * momentum).add(step, alpha=1 - dampening)
             step = step.add(velocity, alpha=momentum) if nesterov else velocity
             update(kept, velocity)

@@ -39,12 +39,12 @@ recurrent = _define(
     "recurrent(str cell, Tensor inputs, Tensor weight, Tensor bias, Tensor state) -> Tensor",
     _history_like,
 )
-"""As the compiler's op of this name, forwards, with `weight` as PyTorch's layers hold it."""
+"""A recurrent layer's initial state and each step's. `weight` is as PyTorch's layers hold it."""
 recurrent_adjoint = _define(
     "recurrent_adjoint(Tensor gradient, Tensor gates, Tensor states, Tensor weight) -> Tensor",
     _like_first,
 )
-"""As the compiler's op of this name."""
+"""The gradient of each of those states, by backpropagation through time."""
 
 selected = _define(
     "selected(Tensor mask, SymInt count) -> Tensor",
@@ -57,4 +57,4 @@ adam = _define(
     "str decay_kind, bool maximize) -> Tensor[]",
     lambda state, *_: [torch.empty_like(x) for x in state],
 )
-"""`state` is a weight, its moments and any peak, and the results are their new values."""
+"""One Adam step. `state` is a weight, its moments and AMSGrad's maximum, and so is the result."""

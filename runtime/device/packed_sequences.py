@@ -27,8 +27,8 @@ def _counts(name: str, counts: Tensor) -> Tensor:
     return counts
 
 
-def _below(counts: Tensor) -> Tensor:
-    """For each count, a row that starts with so many True."""
+def _length_mask(counts: Tensor) -> Tensor:
+    """For each count, a row that starts with that many True."""
     return torch.arange(int(counts[0]), device="cpu") < counts[:, None]
 
 
@@ -36,7 +36,7 @@ def _presence(data: Tensor, batch_sizes: Tensor) -> Tensor:
     """Whether each [step, sequence] has a row in `data`."""
     if _counts("batch_sizes", batch_sizes).sum() != len(data):
         raise ArgumentError(f"'batch_sizes' must add up to the {len(data)} rows of the data")
-    return _below(batch_sizes)
+    return _length_mask(batch_sizes)
 
 
 def _rows(x: Tensor, positions: Tensor) -> Tensor:
@@ -44,8 +44,8 @@ def _rows(x: Tensor, positions: Tensor) -> Tensor:
 
 
 def _spread(data: Tensor, positions: Tensor, grid: Sequence[int], padding: float = 0) -> Tensor:
-    blank = data.new_full((grid[0] * grid[1], *data.shape[1:]), padding)
-    return blank.index_copy(0, positions.to(data.device), data).unflatten(0, grid)
+    padded = data.new_full((grid[0] * grid[1], *data.shape[1:]), padding)
+    return padded.index_copy(0, positions.to(data.device), data).unflatten(0, grid)
 
 
 def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
@@ -54,7 +54,7 @@ def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]
     x = x.transpose(0, 1) if batch_first else x
     if len(_counts("lengths", lengths)) != x.shape[1] or lengths[0] > x.shape[0]:
         raise ArgumentError(f"expected {x.shape[1]} lengths of at most {x.shape[0]}, got {lengths}")
-    present = _below(lengths).T
+    present = _length_mask(lengths).T
     return _rows(x.flatten(0, 1), present.flatten().nonzero()[:, 0]), present.sum(1)
 
 
@@ -71,7 +71,7 @@ def _pad(
 
 
 def _layers(op: Op, /, *args: Any) -> tuple[Tensor, ...]:
-    """Each sequence starts at step 0, the reversed ones too, so its padding affects nothing."""
+    """Runs recurrent layers with each sequence, reversed or not, padded only at its end."""
     data, batch_sizes, initial, parameters, has_bias, layers, dropout, train, bidirectional = args
     cell, directions, each = op.overloadpacket.__name__, 1 + bidirectional, 2 + 2 * has_bias
     if len(parameters) != layers * directions * each:

@@ -11,10 +11,10 @@ def _name(node: Node) -> str:
     return str(node.origin) if node.place.file else str(node.signature.op)
 
 
-def other_sizes(context: LoweringContext, sightings: Sequence[Sequence[int]]) -> str:
-    """The first difference from the same ops' nearest earlier sizes."""
-    today = context.extents()
-    before = min(sightings, key=lambda old: sum(a != b for a, b in zip(old, today)))
+def other_sizes(context: LoweringContext, seen_extents: Sequence[Sequence[int]]) -> str:
+    """Describes the first size that differs from the nearest earlier graph of the same ops."""
+    current = context.extents()
+    before = min(seen_extents, key=lambda old: sum(a != b for a, b in zip(old, current)))
     earlier = iter(before)
     for node, signature in zip(context.nodes, context.signatures):
         args, _, shapes = signature.resized(lambda _: next(earlier))
@@ -27,18 +27,18 @@ def other_sizes(context: LoweringContext, sightings: Sequence[Sequence[int]]) ->
 
 def other_ops(context: LoweringContext, earlier: Sequence[Sequence[Signature]]) -> str:
     """How the graph differs, in more than its sizes, from the most similar of `earlier`."""
-    ours = Counter(signature.skeleton for signature in context.signatures)
+    ours = Counter(signature.structure_hash for signature in context.signatures)
 
     def surplus(graph: Sequence[Signature]) -> tuple[Counter[bytes], Counter[bytes]]:
-        theirs = Counter(signature.skeleton for signature in graph)
+        theirs = Counter(signature.structure_hash for signature in graph)
         return ours - theirs, theirs - ours
 
     if not earlier:
         return "it is the first graph from this line"
     nearest = min(reversed(earlier), key=lambda graph: sum(x.total() for x in surplus(graph)))
     added, dropped = surplus(nearest)
-    gone = [old for old in nearest if old.skeleton in dropped]
-    new = [pair for pair in zip(context.nodes, context.signatures) if pair[1].skeleton in added]
+    gone = [old for old in nearest if old.structure_hash in dropped]
+    new = [x for x in zip(context.nodes, context.signatures) if x[1].structure_hash in added]
     old_ops, new_ops = Counter(x.op for x in nearest), Counter(x.op for x in context.signatures)
     # Ops that the user wrote say more than inputs and views.
     for node, signature in sorted(new, key=lambda pair: not pair[0].place.file):

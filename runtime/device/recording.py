@@ -11,22 +11,22 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tvmcast.runtime.device import checks, fallback, random, scope, storage, trace, transfer
-from tvmcast.runtime.device.inference import Recipe, is_liftable
+from tvmcast.runtime.device.inference import InferredOp, is_liftable
+from tvmcast.runtime.device.inference_cache import infer_cached
 from tvmcast.runtime.device.nodes import Node, Shape, number
-from tvmcast.runtime.device.resizing import recipe_for
-from tvmcast.runtime.device.schemas import Schema, check_device, is_ours
+from tvmcast.runtime.device.schemas import Schema, check_device, is_on_device
 from tvmcast.runtime.device.scope import Place
 from tvmcast.runtime.device.views import layout_of
 from tvmcast.runtime.errors import DeviceError
 
-_MOST_RECIPES = 1 << 15
-_recipes: dict[object, Recipe | str] = {}
+_MOST_INFERRED_OPS = 1 << 15
+_inferred_ops: dict[object, InferredOp | str] = {}
 
 
 def _describe(schema: Schema, key: str | int, value: Any, operands: list[Any]) -> object:
-    """What about an argument decides the op's recipe."""
+    """The properties of an argument that inference depends on. Tensors join `operands`."""
     if isinstance(value, Tensor):
-        if not is_ours(value):
+        if not is_on_device(value):
             schema.check_host_operand(key, value)
         operands.append(value)
         return value.shape, value.stride(), value.dtype
@@ -42,8 +42,8 @@ def _describe(schema: Schema, key: str | int, value: Any, operands: list[Any]) -
 
 def _examine(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Recipe | str, list[Any]]:
-    """The op's recipe, and its operands: nodes, and those tensors that have none yet."""
+) -> tuple[InferredOp | str, list[Any]]:
+    """Infers the op, and lists its operands: nodes, and the tensors that have none yet."""
     described: list[object] = [schema, torch.get_default_dtype()]
     operands: list[Any] = []
     arguments: Any = enumerate(args)
@@ -76,12 +76,12 @@ def _examine(
             continue
         described.append(_describe(schema, key, value, [] if key in schema.outs else operands))
     memo = tuple(described)
-    recipe = _recipes.get(memo)
-    if recipe is None:
-        if len(_recipes) >= _MOST_RECIPES:
-            _recipes.clear()
-        recipe = _recipes[memo] = recipe_for(schema, args, kwargs)
-    return recipe, operands
+    inferred = _inferred_ops.get(memo)
+    if inferred is None:
+        if len(_inferred_ops) >= _MOST_INFERRED_OPS:
+            _inferred_ops.clear()
+        inferred = _inferred_ops[memo] = infer_cached(schema, args, kwargs)
+    return inferred, operands
 
 
 def _node_of(tensor: Tensor) -> Node:
@@ -106,12 +106,12 @@ def write(target: Tensor, node: Node, may_repeat: bool = False) -> None:
 
 
 def _deliver(
-    schema: Schema, recipe: Recipe, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
+    schema: Schema, inferred: InferredOp, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """The results of an op that has several, or that writes to its `out` arguments."""
+    """Makes the results of an op that has several, or writes them to its `out` arguments."""
     values: list[Node | None] = [node]
-    if recipe.parts is not None:
-        values = [Node(part, (node,)) if part else None for part in recipe.parts]
+    if inferred.parts is not None:
+        values = [Node(part, (node,)) if part else None for part in inferred.parts]
     if schema.outs:
         results = [schema.argument(name, args, kwargs) for name in schema.outs]
         for target, value in zip(results[0] if schema.fills_list else results, values):
@@ -122,9 +122,9 @@ def _deliver(
         if schema.fills_list:
             return None
     else:
-        pairs, current = zip(values, recipe.blanks), trace.local.trace
-        results = [blank.holding(v, current) if v and blank else None for v, blank in pairs]
-    return results[0] if recipe.parts is None else recipe.container(results)
+        pairs, current = zip(values, inferred.factories), trace.local.trace
+        results = [factory.create(v, current) if v and factory else None for v, factory in pairs]
+    return results[0] if inferred.parts is None else inferred.container(results)
 
 
 def try_recording(
@@ -134,9 +134,9 @@ def try_recording(
 
     With `part_of`, it belongs to the op that was recorded there, and is not counted again."""
     with trace.lock:
-        recipe, operands = _examine(schema, args, kwargs)
-        if type(recipe) is not Recipe:
-            return recipe
+        inferred, operands = _examine(schema, args, kwargs)
+        if type(inferred) is not InferredOp:
+            return inferred
         if schema.overwrites:
             operands[0] = storage.undefined(Shape(args[0].dtype, tuple(args[0].shape)))
         if schema.is_random:
@@ -144,20 +144,21 @@ def try_recording(
         for at, operand in enumerate(operands):
             if type(operand) is not Node:
                 operands[at] = _node_of(operand)
-        signature = recipe.signature.guarded if trace.local.guards_overflow else recipe.signature
+        signature = inferred.signature
+        signature = signature.guarded if trace.local.guards_overflow else signature
         node, current = Node(signature, operands, part_of or scope.here()), trace.local.trace
         if schema.is_in_place:
             result = args[0]
             memory = storage.storage_of(result)
-            if recipe.replaces and recipe.replaces.nbytes == memory.nbytes:
-                memory.replace(node, recipe.replaces.layout, current)
+            if inferred.replaces and inferred.replaces.nbytes == memory.nbytes:
+                memory.replace(node, inferred.replaces.layout, current)
             else:
                 write(result, node, schema.overwrites)
-        elif recipe.parts is None and not schema.outs:
-            result = recipe.blanks[0].holding(node, current)  # type: ignore[union-attr]
+        elif inferred.parts is None and not schema.outs:
+            result = inferred.factories[0].create(node, current)  # type: ignore[union-attr]
         else:
-            result = _deliver(schema, recipe, node, args, kwargs)
-        if recipe.checks_values and not checks.will_pass(node):
+            result = _deliver(schema, inferred, node, args, kwargs)
+        if inferred.checks_values and not checks.will_pass(node):
             current.run(f"{schema.name} had to check its operands")
         elif part_of is None:
             current.note_op(node)
@@ -165,7 +166,7 @@ def try_recording(
 
 
 def _with_tensors_for_numbers(schema: Schema, args: Sequence[Any]) -> Sequence[Any]:
-    """PyTorch hands a kernel the numbers that it had wrapped, and only some ops take them back."""
+    """Wraps numbers as tensors again. PyTorch unwraps them, though few ops accept them bare."""
     like = next((value for value in args if isinstance(value, torch.Tensor)), 0)
     return [
         torch.tensor(value, dtype=torch.result_type(like, value), device="cpu")
@@ -198,16 +199,16 @@ def record_each(schema: Schema, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
 
 
 def update_each(schema: Schema, calls: Sequence[Sequence[Any]]) -> None:
-    """Likewise, for an op whose results replace the tensors of its first argument."""
+    """As `record_each`, for an op whose results replace the tensors of its first argument."""
     place = scope.here()
     with trace.lock:
         for args in calls:
-            recipe, operands = _examine(schema, args, {})
-            if isinstance(recipe, str):
-                raise DeviceError(f"{schema.name} cannot run on the device: {recipe}")
+            inferred, operands = _examine(schema, args, {})
+            if isinstance(inferred, str):
+                raise DeviceError(f"{schema.name} cannot run on the device: {inferred}")
             nodes = [x if type(x) is Node else _node_of(x) for x in operands]
-            node = Node(recipe.signature, nodes, place)
-            for target, part in zip(args[0], recipe.parts or ()):
+            node = Node(inferred.signature, nodes, place)
+            for target, part in zip(args[0], inferred.parts or ()):
                 assert part is not None
                 write(target, Node(part, (node,)))
         trace.local.trace.note_op(node)

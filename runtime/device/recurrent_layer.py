@@ -12,28 +12,28 @@ from tvmcast.runtime.errors import UnsupportedOpError
 history = own_ops.recurrent
 
 
-def _slopes(
-    cell: str, given: Tensor, recalled: Tensor, before: Tensor, after: Tensor
+def _jacobians(
+    cell: str, from_input: Tensor, from_hidden: Tensor, before: Tensor, after: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The derivatives of each state after a step: by `given`, by `recalled`, and by each state
-    before it other than through the gates."""
+    """The derivatives of each state after a step: by the input's projection, by the hidden
+    state's projection, and directly by each state before the step."""
     zero = torch.zeros_like(before[0])
     if cell == "lstm":
-        admit, forget, candidate, release = (given + recalled).chunk(4, -1)
-        admit, forget, release = admit.sigmoid(), forget.sigmoid(), release.sigmoid()
-        candidate, shown = candidate.tanh(), after[1].tanh()
-        by_memory = release * (1 - shown * shown)
+        logits = (from_input + from_hidden).chunk(4, -1)
+        input_gate, forget_gate, output_gate = (logits[gate].sigmoid() for gate in (0, 1, 3))
+        candidate, tanh_cell = logits[2].tanh(), after[1].tanh()
+        by_cell = output_gate * (1 - tanh_cell * tanh_cell)
         inner = [
-            candidate * admit * (1 - admit),
-            before[1] * forget * (1 - forget),
-            admit * (1 - candidate * candidate),
+            candidate * input_gate * (1 - input_gate),
+            before[1] * forget_gate * (1 - forget_gate),
+            input_gate * (1 - candidate * candidate),
         ]
-        of_hidden = [*(by_memory * x for x in inner), shown * release * (1 - release)]
+        of_hidden = [*(by_cell * x for x in inner), tanh_cell * output_gate * (1 - output_gate)]
         gates = torch.stack([torch.cat(of_hidden, -1), torch.cat([*inner, zero], -1)])
-        states = torch.stack([zero, by_memory * forget, zero, forget]).unflatten(0, (2, 2))
+        states = torch.stack([zero, by_cell * forget_gate, zero, forget_gate]).unflatten(0, (2, 2))
         return gates, gates, states
     if cell == "gru":
-        inputs, hidden = given.chunk(3, -1), recalled.chunk(3, -1)
+        inputs, hidden = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
         reset, update = ((inputs[gate] + hidden[gate]).sigmoid() for gate in (0, 1))
         candidate = (inputs[2] + reset * hidden[2]).tanh()
         by_candidate = (1 - update) * (1 - candidate * candidate)
@@ -54,16 +54,16 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     dtype = torch.promote_types(gradient.dtype, torch.float32)
-    given, weight, bias, states = (x.to(dtype) for x in ctx.saved_tensors)
+    from_input, weight, bias, states = (x.to(dtype) for x in ctx.saved_tensors)
     before, after = states[:, :-1], states[:, 1:]
-    recalled = torch.nn.functional.linear(before[0], weight, bias)
-    by_given, by_recalled, by_states = _slopes(ctx.cell, given, recalled, before, after)
-    totals = own_ops.recurrent_adjoint(gradient.to(dtype), by_recalled, by_states, weight)
+    from_hidden = torch.nn.functional.linear(before[0], weight, bias)
+    by_input, by_hidden, by_states = _jacobians(ctx.cell, from_input, from_hidden, before, after)
+    totals = own_ops.recurrent_adjoint(gradient.to(dtype), by_hidden, by_states, weight)
     spread = totals[:, 1:].repeat(1, 1, 1, weight.shape[0] // weight.shape[1])
-    to_given = (spread * by_given).sum(0)
-    to_recalled = to_given if by_recalled is by_given else (spread * by_recalled).sum(0)
-    rows = to_recalled.flatten(0, 1)
-    return None, to_given, rows.T @ before[0].flatten(0, 1), rows.sum(0), totals[:, 0]
+    input_grad = (spread * by_input).sum(0)
+    hidden_grad = input_grad if by_hidden is by_input else (spread * by_hidden).sum(0)
+    rows = hidden_grad.flatten(0, 1)
+    return None, input_grad, rows.T @ before[0].flatten(0, 1), rows.sum(0), totals[:, 0]
 
 
 def _refuse(*_: object) -> None:

@@ -10,7 +10,7 @@ from torch.optim.optimizer import (
 )
 
 from tvmcast.runtime.device import backend, collectives, kernels, memory_ops, module, trace
-from tvmcast.runtime.torch_compat import dispatcher, generators, neighbours, patches
+from tvmcast.runtime.torch_compat import dispatcher, generators, other_packages, patches
 
 
 def _before_step(*_: object) -> None:
@@ -37,6 +37,6 @@ def register(hardware: backend.Backend, identity: int) -> None:
     collectives.register()
     patches.apply(module, identity, memory_ops.resize_storage, _backward_pass)
     generators.allow_on_device()
-    neighbours.apply()
+    other_packages.apply()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -64,7 +64,7 @@ class Schema:
         self.lifts_numbers = self.name.removesuffix("_") in _TAKE_NUMBERS.split()
         self.tensor_parameters = keys({p.name for p in parameters if str(p.type) == "Tensor"})
         self.unwrapped_positions = [at for at in self.tensor_parameters if isinstance(at, int)]
-        """The tensor parameters at which the op does not take a number back."""
+        """The positions of tensor parameters for which the op does not accept a bare number."""
         if dispatcher.takes_numbers_as_tensors(self.name):
             self.unwrapped_positions = []
         index_lists = {p.name for p in parameters if str(p.type) == "List[Optional[Tensor]]"}
@@ -103,5 +103,5 @@ def check_device(device: torch.device | None) -> None:
 the_device = functools.cache(lambda: torch.device("tvm", 0))
 
 
-def is_ours(tensor: torch.Tensor) -> bool:
+def is_on_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and tensor.device == the_device()

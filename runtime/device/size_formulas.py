@@ -2,9 +2,9 @@
 
 Ops arrive with plain numbers. Each extent that enters the graph, as an input's size or an op's
 argument, and that may vary, gets a symbol. Each op then says what its results' sizes are, and which
-of its operands' sizes must be equal. A wrong guess costs a compile and never a wrong value. Where
-it ties two sizes, the program is reused only for a graph whose every extent its formulas give.
-Where it parts two that must be equal, the backend compiles nothing that relies on their differing.
+of its operands' sizes must be equal. A wrong guess costs a compile and never a wrong value. If two
+sizes wrongly share a symbol, the program is reused only where its formulas give every extent.
+If two equal sizes get different symbols, the backend compiles nothing that needs them to differ.
 """
 
 import functools
@@ -31,7 +31,7 @@ from tvmcast.runtime.torch_compat.tracing import (
 
 aten = torch.ops.aten
 History = tuple[int, ...]
-"""An extent's value each time that the graph was compiled. The last is today's."""
+"""An extent's value each time that the graph was compiled. The last is the current one."""
 Dims = tuple[sympy.Expr, ...]
 
 
@@ -59,10 +59,10 @@ def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, sli
 class _Symbols:
     """The symbols, and what is known to hold between them."""
 
-    def __init__(self, suspects: Iterable[int]) -> None:
+    def __init__(self, candidates: Iterable[int]) -> None:
         self.values: dict[sympy.Symbol, sympy.Integer] = {}
-        self.suspects = set(suspects)
-        """Today's values of sizes that are thought to vary."""
+        self.candidates = set(candidates)
+        """The current values of sizes that are expected to vary."""
         self._named: dict[Hashable, sympy.Symbol] = {}
         self._solved: dict[sympy.Symbol, sympy.Expr] = {}
 
@@ -72,10 +72,10 @@ class _Symbols:
     def resolved(self, size: sympy.Expr) -> sympy.Expr:
         return size.xreplace(self._solved)
 
-    def guess(self, history: History, source: Hashable, is_suspect: bool = False) -> sympy.Expr:
+    def guess(self, history: History, source: Hashable, is_candidate: bool = False) -> sympy.Expr:
         """A formula for an extent that enters the graph at `source`."""
         value = history[-1]
-        if not (_has_changed(history) or is_suspect or value in self.suspects):
+        if not (_has_changed(history) or is_candidate or value in self.candidates):
             return sympy.Integer(value)
         key = history if _has_changed(history) else source
         if key not in self._named:
@@ -98,22 +98,22 @@ class _Symbols:
                         self._solve(symbol, size)
                         break
             else:
-                twins = {self.values[symbol]: symbol for symbol in latest_first}
-                later = next((x for x in latest_first if x is not twins[self.values[x]]), None)
+                by_value = {self.values[symbol]: symbol for symbol in latest_first}
+                later = next((x for x in latest_first if x is not by_value[self.values[x]]), None)
                 if later is None:
                     # As in 4 * a = b * c. Each is then read from the graph, where this holds.
                     return
-                self._solve(later, twins[self.values[later]])
+                self._solve(later, by_value[self.values[later]])
 
 
-class _Walk:
+class _ShapePropagation:
     """Gives each node formulas for its arguments' extents and for its results' sizes."""
 
-    def __init__(self, suspects: Iterable[int]) -> None:
-        self.symbols, self._guesses = _Symbols(suspects), bool(suspects)
+    def __init__(self, candidates: Iterable[int]) -> None:
+        self.symbols, self._guesses = _Symbols(candidates), bool(candidates)
         self.dims: dict[Node, list[Dims]] = {}
         self._merged: dict[tuple[sympy.Expr, tuple[int, ...]], Dims] = {}
-        """The axes that a reshape has joined, by their product and today's sizes."""
+        """The axes that a reshape has joined, by their product and their current sizes."""
         self._known: dict[Hashable, tuple[Sequence[sympy.Expr], list[Dims]]] = {}
 
     def _operand(self, node: Node) -> Dims:
@@ -146,8 +146,8 @@ class _Walk:
         operands: Sequence[Dims],
         histories: Sequence[History],
     ) -> tuple[Sequence[sympy.Expr], list[Dims]]:
-        def guess(at: int, is_suspect: bool = False) -> sympy.Expr:
-            return self.symbols.guess(histories[at], (signature.hash, operands, at), is_suspect)
+        def guess(at: int, is_candidate: bool = False) -> sympy.Expr:
+            return self.symbols.guess(histories[at], (signature.hash, operands, at), is_candidate)
 
         op, shapes = signature.op, signature.shapes
         sizes = [x.sizes if x else () for x in ([shapes] if isinstance(shapes, Shape) else shapes)]
@@ -183,9 +183,9 @@ class _Walk:
             elif op is aten.slice.Tensor:
                 results = [_sliced(signature, operands[0], arguments)]
             else:
-                results = self._asked(node, signature, operands, arguments, sizes)
+                results = self._run_fake(node, signature, operands, arguments, sizes)
         varying = (size for dims in results for size in dims if not size.is_Integer)
-        self.symbols.suspects.update(map(self.symbols.value, varying) if self._guesses else ())
+        self.symbols.candidates.update(map(self.symbols.value, varying) if self._guesses else ())
         return arguments, results
 
     def _reshaped(self, source: Dims, sizes: list[int], guesses: Sequence[Any]) -> list[sympy.Expr]:
@@ -205,7 +205,7 @@ class _Walk:
             found += parts
         return found
 
-    def _asked(
+    def _run_fake(
         self,
         node: Node,
         signature: Signature,
@@ -213,17 +213,17 @@ class _Walk:
         arguments: Sequence[sympy.Expr],
         sizes: Sequence[Sequence[int]],
     ) -> list[Dims]:
-        """Runs the op on tensors without values, and notes what PyTorch took to be equal."""
-        shape_env, stand_ins = ShapeEnv(), dict[sympy.Expr, torch.SymInt]()
+        """Runs the op on fake tensors for its results' sizes, and equates what PyTorch did."""
+        shape_env, sym_ints = ShapeEnv(), dict[sympy.Expr, torch.SymInt]()
         mode = FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=False)
         mode.cache_enabled = False
         meanings: dict[sympy.Expr, sympy.Expr] = {}
 
         def symbolic(size: sympy.Expr) -> Any:
-            if not size.is_Integer and size not in stand_ins:
-                stand_ins[size] = new_symbol(shape_env, len(stand_ins), self.symbols.value(size))
-                meanings[stand_ins[size].node.expr] = size
-            return stand_ins[size] if size in stand_ins else int(size)
+            if not size.is_Integer and size not in sym_ints:
+                sym_ints[size] = new_symbol(shape_env, len(sym_ints), self.symbols.value(size))
+                meanings[sym_ints[size].node.expr] = size
+            return sym_ints[size] if size in sym_ints else int(size)
 
         given = iter([
             EXAMPLES[x.shape.dtype]
@@ -242,9 +242,9 @@ class _Walk:
         found = [
             tuple(
                 size.node.expr.xreplace(meanings)
-                if isinstance(size, torch.SymInt) and today > 1
-                else sympy.Integer(today)
-                for size, today in zip(x.shape if each else (), each)
+                if isinstance(size, torch.SymInt) and current > 1
+                else sympy.Integer(current)
+                for size, current in zip(x.shape if each else (), each)
             )
             for x, each in zip([result] if isinstance(result, torch.Tensor) else result, sizes)
         ]
@@ -258,7 +258,7 @@ class _Walk:
 
 
 def _sliced(signature: Signature, source: Dims, arguments: Sequence[sympy.Expr]) -> Dims:
-    """The device's slices lie inside their axis, which PyTorch's rule cannot know."""
+    """A slice's sizes. PyTorch's rule cannot know that the device's slices are in bounds."""
     extents = iter(arguments)
     (_, axis, start, stop, step), _, shape = signature.resized(lambda x: next(extents, x))
     length = sympy.sympify(stop - start)
@@ -270,15 +270,16 @@ def _sliced(signature: Signature, source: Dims, arguments: Sequence[sympy.Expr])
 
 
 def formulas_for(
-    context: LoweringContext, sightings: Sequence[Sequence[int]], suspects: Iterable[int]
+    context: LoweringContext, seen_extents: Sequence[Sequence[int]], candidates: Iterable[int]
 ) -> list[sympy.Expr]:
     """A formula for each extent, given their values so far and sizes that may be about to vary."""
-    walk, histories, found = _Walk(suspects), list(zip(*sightings)), list[sympy.Expr]()
+    propagation = _ShapePropagation(candidates)
+    histories, found = list(zip(*seen_extents)), list[sympy.Expr]()
     for node, signature in zip(context.nodes, context.signatures):
         ours = histories[len(found) : len(found) + len(signature.extents)]
-        found += walk.visit(node, signature, ours)
-    resolved = {size: walk.symbols.resolved(size) for size in set(found)}
-    values = {size: walk.symbols.value(formula) for size, formula in resolved.items()}
+        found += propagation.visit(node, signature, ours)
+    resolved = {size: propagation.symbols.resolved(size) for size in set(found)}
+    values = {size: propagation.symbols.value(formula) for size, formula in resolved.items()}
     for size, history in zip(found, histories, strict=True):
         if values[size] != history[-1] or (_has_changed(history) and resolved[size].is_Integer):
             raise UnsupportedOpError(f"an op needs the size {history[-1]} to be fixed")

@@ -57,11 +57,13 @@ class Pending(NamedTuple):
 Content = Pending | BackendData | TvmcastError | None
 """An error stands for a value that could not be computed, and None for one never written."""
 
-# No process has memory here.
+# Fake addresses start where no process has memory.
 _next_address = 1 << 60
 
 
 class Storage:
+    """The device's side of a PyTorch storage: its content, and the nodes that view it."""
+
     __slots__ = ("__weakref__", "content", "history", "is_weight", "nbytes", "trace", "views")
 
     def __init__(self, nbytes: int) -> None:
@@ -73,7 +75,7 @@ class Storage:
         self.is_weight = False
         self.trace: Any = None
 
-    def settle(self, content: Content) -> None:
+    def set_content(self, content: Content) -> None:
         self.content, self.history, self.views, self.trace = content, [], {}, None
 
     def replace(self, node: Node, layout: Layout, trace: Any) -> None:
@@ -114,8 +116,8 @@ class Storage:
         else:
             # The offset stays out of the graph, so that walking through a data set compiles once.
             leaf = Leaf(Region(content, offset * dtype.itemsize), weakref.ref(self))
-            frame, steps = views.steps_from_memory(sizes, strides, dtype)
-            node = Node(frame, payload=leaf)
+            source, steps = views.steps_from_memory(sizes, strides, dtype)
+            node = Node(source, payload=leaf)
         for step in steps:
             node = Node(step, (node,))
         return node
@@ -138,7 +140,7 @@ class Storage:
             self.content = Pending(node, layout, part)
 
     def data(self, reason: str) -> BackendData | None:
-        """Runs whatever this storage waits for."""
+        """The storage's bytes, after running the ops that it waits for."""
         if isinstance(self.content, Pending):
             self.trace.run(reason)
         content = self.checked_content()
@@ -154,7 +156,7 @@ def input_node(shape: Shape, leaf: Leaf) -> Node:
     return Node(signature_of("input", shape), payload=leaf)
 
 
-def settle_node(node: Node, data: BackendData) -> None:
+def replace_with_input(node: Node, data: BackendData) -> None:
     """Makes a node that has been computed an input of whatever still reads it."""
     node.signature, node.operands = signature_of("input", node.shape), ()
     node.place, node.payload = NOWHERE, Leaf(Region(data, 0))
@@ -179,11 +181,11 @@ def storage_of(tensor: torch.Tensor) -> Storage:
 def point_at(
     tensor: torch.Tensor, handle: torch.UntypedStorage, offset: int, sizes: Sizes, strides: Sizes
 ) -> None:
-    """The CPU's kernel only changes metadata, once the storage is large enough."""
+    """Makes `tensor` a view of a storage that is large enough, by changing only metadata."""
     _set_storage(tensor, handle, offset, sizes, strides)
 
 
-class Blank:
+class Factory:
     """Makes tensors of one layout, each with a storage of its own."""
 
     def __init__(self, layout: Layout) -> None:
@@ -191,7 +193,7 @@ class Blank:
         self._is_row_major = strides == views.row_major(sizes)
         self.nbytes = views.span(sizes, strides) * dtype.itemsize
 
-    def holding(self, node: Node | None = None, trace: Any = None) -> torch.Tensor:
+    def create(self, node: Node | None = None, trace: Any = None) -> torch.Tensor:
         layout = sizes, strides, _, dtype = self.layout
         tensor, storage = dispatcher.create_tensor(sizes, dtype), Storage(self.nbytes)
         handle = tensor.untyped_storage()

@@ -29,7 +29,7 @@ class Stream:
 
 
 class Event:
-    """It cannot be timed."""
+    """An event on the device's one queue. It cannot be timed."""
 
     def record(self, stream: Stream | None = None) -> None:
         pass

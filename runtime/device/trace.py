@@ -11,12 +11,12 @@ from typing import cast
 import torch
 
 from tvmcast.runtime.core import metrics
-from tvmcast.runtime.device import backend, backward, graph_cache, varying
+from tvmcast.runtime.device import backend, backward, dynamic_sizes, graph_cache
 from tvmcast.runtime.device.backend import BackendData
 from tvmcast.runtime.device.lowering_context import LoweringContext
 from tvmcast.runtime.device.nodes import Node, in_order, next_serial
-from tvmcast.runtime.device.schemas import is_ours
-from tvmcast.runtime.device.storage import Content, Leaf, Pending, Storage, settle_node
+from tvmcast.runtime.device.schemas import is_on_device
+from tvmcast.runtime.device.storage import Content, Leaf, Pending, Storage, replace_with_input
 from tvmcast.runtime.errors import (
     AllocationError,
     KernelError,
@@ -27,7 +27,7 @@ from tvmcast.runtime.torch_compat import dispatcher
 
 MOST_OPS = 4096
 _BACKWARD_ALLOWANCE = 3
-"""A backward pass is about twice as long as its forward pass, and is best kept with it."""
+"""How many times `MOST_OPS` a trace may hold in a backward pass, to keep it with its forward."""
 MOST_UPLOADED_BYTES = 512 << 20
 
 lock = threading.RLock()
@@ -50,7 +50,7 @@ def _computed(nodes: Sequence[Node], finds_weights: bool) -> list[BackendData]:
         raise _Failure(node, error.at(node.origin)) from None
     metrics.count("executions")
     for at, varying_sizes in marks:
-        varying.mark(results[at], varying_sizes)
+        dynamic_sizes.mark(results[at], varying_sizes)
     return results
 
 
@@ -59,7 +59,7 @@ def _evaluate(storages: Sequence[Storage], finds_weights: bool) -> None:
     for storage in storages:
         node = storage.memory()
         if isinstance(node.payload, Leaf) and node.payload.region.data.nbytes == storage.nbytes:
-            storage.settle(node.payload.region.data)
+            storage.set_content(node.payload.region.data)
         else:
             waiting.setdefault(node, []).append(storage)
     if not waiting:
@@ -67,10 +67,10 @@ def _evaluate(storages: Sequence[Storage], finds_weights: bool) -> None:
     results = _computed(list(waiting), finds_weights)
     for sharers, data in zip(waiting.values(), results):
         for storage in sharers:
-            storage.settle(data)
+            storage.set_content(data)
 
 
-def _undo(storages: Sequence[Storage], failure: _Failure) -> None:
+def _roll_back(storages: Sequence[Storage], failure: _Failure) -> None:
     """Takes back each write of a value that came from the failed op, and keeps every other."""
     contents = [c for s in storages for c in (s.content, *(old for _, old in s.history))]
     tainted = {failure.node}
@@ -90,29 +90,32 @@ def _undo(storages: Sequence[Storage], failure: _Failure) -> None:
         storage.views, owner = {}, storage.trace
         # A later write can be made again only if it did not read what the failed one left.
         later = [x.part for x in reversed(writes[:-1]) if x.part and x.part[0] not in tainted]
-        # An overflow is found late, when what was copied into new memory counts as a result.
+        # An overflow is found only when the graph runs. By then a copy into new memory is
+        # a result that the caller holds, and not a write that can be left out.
         is_result = is_late and storage.content is None and not writes[-1].part
         if is_tainted(storage.content) or is_result or len(later) < len(writes) - 1:
-            storage.settle(failure.error)
+            storage.set_content(failure.error)
             continue
         if not isinstance(storage.content, Pending):
-            storage.settle(storage.content)
+            storage.set_content(storage.content)
         for node, layout in later:
             storage.write(layout, node, owner)
 
 
 def _storages_of(values: Sequence[object]) -> list[Storage]:
-    tensors = (x for x in values if type(x) is torch.Tensor and is_ours(x))
+    tensors = (x for x in values if type(x) is torch.Tensor and is_on_device(x))
     return list(filter(None, (getattr(x.untyped_storage(), "_tvmcast", None) for x in tensors)))
 
 
 class Trace:
+    """The ops that one thread has recorded, and the storages that wait for them."""
+
     def __init__(self) -> None:
         self._storages: list[weakref.ref[Storage]] = []
         self._ops: list[Hashable] = []
         self._uploaded = 0
         self._is_full = False
-        self._landmark: Hashable = None
+        self._cut_op: Hashable = None
         self._has_backward = False
         self._has_step = False
         self._may_overflow = False
@@ -155,19 +158,19 @@ class Trace:
         if not self._has_backward or dispatcher.backward_pass_id() != -1:
             return
         with lock:
-            habits = self._note_pass()
-            if habits.accumulates or habits.varying_axes or 2 * len(self._ops) >= MOST_OPS:
+            history = self._note_pass()
+            if history.accumulates or history.varying_axes or 2 * len(self._ops) >= MOST_OPS:
                 self.run("a backward pass ended", self._passes)
             self._check_overflow()
 
-    def _note_pass(self, outside: frozenset[Node] = frozenset()) -> varying.Habits:
+    def _note_pass(self, outside: frozenset[Node] = frozenset()) -> dynamic_sizes.ShapeHistory:
         losses, began = self._latest_pass
         roots = [x.content.node for x in _storages_of(losses) if type(x.content) is Pending]
         sums = backward.sums_since(began, self._pending())
         self._passes.append(backward.Pass(roots, range(began, next_serial()), sums | outside))
-        habits = varying.learn(in_order(roots))
-        habits.accumulates |= bool(sums)
-        return habits
+        history = dynamic_sizes.record_inputs(in_order(roots))
+        history.accumulates |= bool(sums)
+        return history
 
     def run_ending_pass(self, reason: str, outside: frozenset[Node]) -> None:
         """Runs a backward pass from one of its last callbacks, with `outside` left out of it."""
@@ -186,17 +189,17 @@ class Trace:
                 return
         if len(self._ops) >= MOST_OPS or self._uploaded >= MOST_UPLOADED_BYTES:
             if not self._is_full:
-                self._choose_landmark()
+                self._choose_cut_op()
             load = max(len(self._ops) / MOST_OPS, self._uploaded / MOST_UPLOADED_BYTES)
-            if key == self._landmark or self._landmark is None or load >= 2:
+            if key == self._cut_op or self._cut_op is None or load >= 2:
                 self.run("the pending graph reached its size limit")
 
-    def _choose_landmark(self) -> None:
-        """Cutting a loop at the same op each time gives the same graph each time."""
+    def _choose_cut_op(self) -> None:
+        """Picks the op at which to cut a long trace, so that a loop always gives the same graph."""
         self._is_full = True
         repeated = {key: n for key, n in Counter(self._ops).items() if n > 1}
-        if self._landmark not in repeated:
-            self._landmark = min(repeated, key=repeated.__getitem__, default=None)
+        if self._cut_op not in repeated:
+            self._cut_op = min(repeated, key=repeated.__getitem__, default=None)
 
     def _pending(self) -> list[Storage]:
         found = dict.fromkeys(reference() for reference in self._storages)
@@ -221,10 +224,10 @@ class Trace:
             nodes = backward.results_of(one, self._pending())
             try:
                 for node, data in zip(nodes, _computed(nodes, False) if nodes else ()):
-                    settle_node(node, data)
+                    replace_with_input(node, data)
             except _Failure as failure:
                 errors.append(failure.error)
-                _undo(self._pending(), failure)
+                _roll_back(self._pending(), failure)
                 return
             except AllocationError:
                 return
@@ -233,16 +236,16 @@ class Trace:
         count = None
         while storages := self._pending()[:count]:
             try:
-                # Weights that have gradients are about to change.
+                # After a backward pass the weights are about to change, so none is prepared.
                 _evaluate(storages, not (self._has_backward or self._has_step))
             except _Failure as failure:
                 errors.append(failure.error)
-                _undo(self._pending(), failure)
+                _roll_back(self._pending(), failure)
             except AllocationError as error:
                 # No one op is to blame, so each tensor is tried alone.
                 if len(storages) == 1:
                     errors.append(error)
-                    storages[0].settle(error)
+                    storages[0].set_content(error)
                 count = 1
 
 
@@ -250,7 +253,7 @@ _traces: weakref.WeakSet[Trace] = weakref.WeakSet()
 
 
 class _PerThread(threading.local):
-    """Threads that shared a trace would record a different graph each time."""
+    """Each thread's own trace. A shared one would hold a different graph each time."""
 
     def __init__(self) -> None:
         self.trace = Trace()

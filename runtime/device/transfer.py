@@ -8,7 +8,7 @@ import torch
 from tvmcast.runtime.device import backend, trace, views
 from tvmcast.runtime.device.backend import BackendData, Region
 from tvmcast.runtime.device.nodes import Node, Shape
-from tvmcast.runtime.device.storage import Blank, Leaf, input_node, is_computable, storage_of
+from tvmcast.runtime.device.storage import Factory, Leaf, input_node, is_computable, storage_of
 from tvmcast.runtime.device.views import Layout, layout_of
 from tvmcast.runtime.torch_compat import dispatcher
 
@@ -27,7 +27,7 @@ def on_host(tensor: torch.Tensor, reason: str) -> Iterator[torch.Tensor]:
     if data is None or not tensor.numel():
         yield torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     else:
-        yield dispatcher.with_bits_of(
+        yield dispatcher.with_conj_and_neg_of(
             viewed(backend.current().download(data), layout_of(tensor)), tensor
         )
 
@@ -38,7 +38,7 @@ def _uploaded(nbytes: int) -> tuple[BackendData, torch.Tensor]:
 
 
 def host_node(source: torch.Tensor, shape: Shape) -> Node:
-    """A graph input that has today's values of a host tensor."""
+    """A graph input that has the current values of a host tensor."""
     data, raw = _uploaded(shape.numel * shape.dtype.itemsize)
     viewed(raw, (shape.sizes, views.row_major(shape.sizes), 0, shape.dtype)).copy_(source)
     return input_node(shape, Leaf(Region(data, 0)))
@@ -59,14 +59,14 @@ def fill_from_host(target: torch.Tensor, source: torch.Tensor) -> None:
         data, raw = _uploaded(storage.nbytes)
         if before is not None:
             raw.copy_(backend.current().download(before))
-        dispatcher.with_bits_of(viewed(raw, layout), target).copy_(source)
-        storage.settle(data)
+        dispatcher.with_conj_and_neg_of(viewed(raw, layout), target).copy_(source)
+        storage.set_content(data)
 
 
 def from_host(source: torch.Tensor) -> torch.Tensor:
     sizes, strides = tuple(source.shape), source.stride()
     with trace.lock:
         dense = strides if views.is_dense(sizes, strides) else views.row_major(sizes)
-        tensor = Blank((sizes, dense, 0, source.dtype)).holding()
+        tensor = Factory((sizes, dense, 0, source.dtype)).create()
     fill_from_host(tensor, source)
     return tensor

@@ -89,7 +89,7 @@ def from_memory_order(node: Node, sizes: Sizes, strides: Sizes) -> Node:
     return expanded(_permuted(stored, sorted(range(len(order)), key=order.__getitem__)), sizes)
 
 
-class _Cut(NamedTuple):
+class _Slice(NamedTuple):
     axis: int
     start: int
     stop: int
@@ -99,7 +99,7 @@ class _Cut(NamedTuple):
 @functools.lru_cache(maxsize=1 << 14)
 def _as_slices(
     total: int, sizes: Sizes, strides: Sizes, offset: int
-) -> tuple[list[int], list[_Cut]] | None:
+) -> tuple[list[int], list[_Slice]] | None:
     """A shape for `total` elements, and the slices of it that a view is, if it is any."""
     grid: list[int] = []
     cuts, above = [], total
@@ -111,19 +111,19 @@ def _as_slices(
         if stop > extent:
             return None
         if size != extent:
-            cuts.append(_Cut(len(grid), start, stop, step))
+            cuts.append(_Slice(len(grid), start, stop, step))
         grid += [extent] * (extent != 1)
         above = unit
     return grid, cuts
 
 
-def _sliced(node: Node, cut: _Cut) -> Node:
+def _sliced(node: Node, cut: _Slice) -> Node:
     sizes = list(node.shape.sizes)
     sizes[cut.axis] = len(range(*cut[1:]))
     return derived(aten.slice.Tensor, Shape(node.shape.dtype, tuple(sizes)), [node], *cut)
 
 
-def _frame(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> Shape:
+def _input_shape(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> Shape:
     """The shape in which to pass a view's memory to a graph, from its first element on.
 
     It may end beyond the storage, where the view never reads.
@@ -167,11 +167,11 @@ def steps_from_memory(
     sizes: Sizes, strides: Sizes, dtype: torch.dtype
 ) -> tuple[Signature, tuple[Signature, ...]]:
     """The graph input that a view's memory is, and the ops that lead from it to the view."""
-    frame = signature_of("input", _frame(sizes, strides, dtype))
-    return frame, _steps_to(_read(Node(frame), sizes, strides, 0))
+    source = signature_of("input", _input_shape(sizes, strides, dtype))
+    return source, _steps_to(_read(Node(source), sizes, strides, 0))
 
 
-def _spliced(whole: Node, part: Node, cuts: Sequence[_Cut]) -> Node:
+def _spliced(whole: Node, part: Node, cuts: Sequence[_Slice]) -> Node:
     if not cuts:
         return reshaped(part, whole.shape.sizes)
     inner = _spliced(_sliced(whole, cuts[0]), part, cuts[1:])

@@ -76,7 +76,7 @@ def clear_memory(storage: Any) -> None:
     storage._swap_data_ptr_(torch.UntypedStorage(device=storage.device))
 
 
-def with_bits_of(view: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+def with_conj_and_neg_of(view: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """`view`, conjugated or negated lazily as `tensor` is."""
     torch._C._set_conj(view, tensor.is_conj())
     torch._C._set_neg(view, tensor.is_neg())

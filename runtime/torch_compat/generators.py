@@ -20,7 +20,7 @@ _CPU, _OURS = b"\x00\xff", b"\x14\x00"
 
 
 def _moved_to_device(generator: Any) -> torch.Generator:
-    """A GeneratorImpl has its device in the word before its dispatch keys."""
+    """Rewrites a CPU generator's device, which is the word before its dispatch keys in C++."""
     words = (ctypes.c_void_p * _LONGEST_HEAD).from_address(generator._cdata)
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).raw_repr()
     for at in range(1, _LONGEST_HEAD):

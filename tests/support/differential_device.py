@@ -90,7 +90,7 @@ class Batches(NamedTuple):
             torch._dynamo.reset()
             forward, place = torch.compile(lambda x: model(x), backend="tvmcast"), "cpu"
         # What a graph is compiled for depends on the sizes that the process has seen.
-        for cache in (graph_cache._programs, graph_cache._fitted, graph_cache._families):
+        for cache in (graph_cache._programs, graph_cache._bound_programs, graph_cache._families):
             cache.entries.clear()
         model.to(place)
         for count, length in self.sizes:

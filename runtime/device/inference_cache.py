@@ -1,4 +1,4 @@
-"""Makes an op's recipe from the one for other sizes, some fifty times faster than inferring it.
+"""Reuses an op's inference for other sizes, which is some fifty times faster than repeating it.
 
 That is sound for ops that only ask which sizes are equal, and whose results take their sizes from
 among those. Each new batch shape meets hundreds of them.
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tvmcast.runtime.device import views
-from tvmcast.runtime.device.inference import Recipe, infer, is_liftable, recipe_of
+from tvmcast.runtime.device.inference import InferredOp, infer, inferred_op, is_liftable
 from tvmcast.runtime.device.nodes import Signature, size_parameters
 from tvmcast.runtime.device.schemas import Schema
 from tvmcast.runtime.device.views import Layout
@@ -25,7 +25,7 @@ _COPY_SIZES = """_log_softmax _log_softmax_backward_data _safe_softmax _softmax
     native_layer_norm_backward nll_loss_backward nll_loss_forward ones ones_like rms_norm sum tril
     triu zero zeros zeros_like _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_flash_attention_for_cpu_backward"""
-_known: dict[Hashable, tuple[Recipe, list[int]]] = {}
+_known: dict[Hashable, tuple[InferredOp, list[int]]] = {}
 
 
 @functools.cache
@@ -72,20 +72,22 @@ def _resized(layout: Layout, new_size: Mapping[int, int]) -> Layout:
     return sizes, tuple(map(math.prod, inside)), 0, dtype
 
 
-def recipe_for(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe | str:
-    """As `infer`."""
+def infer_cached(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> InferredOp | str:
+    """As `infer`, from an earlier call with the same pattern of equal sizes, if there was one."""
     if not _copies_sizes(schema):
         return infer(schema, args, kwargs)
     pattern, sizes = _pattern(schema, args, kwargs)
     if known := _known.get(pattern):
         like, new_size = known[0], dict(zip(known[1], sizes))
         signature = Signature(like.signature.op, *like.signature.resized(new_size.__getitem__))
-        layouts = [_resized(x.layout, new_size) if x else None for x in like.blanks]
-        return recipe_of(schema, signature, layouts, like.container, args, like.checks_values)
-    recipe = infer(schema, args, kwargs)
-    if isinstance(recipe, Recipe) and set(recipe.signature.extents) <= set(sizes):
+        layouts = [_resized(x.layout, new_size) if x else None for x in like.factories]
+        return inferred_op(schema, signature, layouts, like.container, args, like.checks_values)
+    inferred = infer(schema, args, kwargs)
+    if isinstance(inferred, InferredOp) and set(inferred.signature.extents) <= set(sizes):
         if len(_known) >= _MOST_PATTERNS:
             _known.clear()
-        if all(_resized(x.layout, {}) == x.layout for x in recipe.blanks if x):
-            _known[pattern] = recipe, sizes
-    return recipe
+        if all(_resized(x.layout, {}) == x.layout for x in inferred.factories if x):
+            _known[pattern] = inferred, sizes
+    return inferred
