@@ -118,6 +118,11 @@ class Model:
             for at, (_, shape, dtype) in enumerate(plan.outputs)
         ]
 
+    @property
+    def pieces(self) -> list[Self]:
+        """The model alone. An ONNX model whose sizes depend on values has several."""
+        return [self]
+
     def profile(self, /, *args: object, **kwargs: object) -> Profile:
         """The median time of each kernel on these arguments, which are left as they are."""
         return self._profiled(functools.partial(self._run, self._arguments.tensors(args, kwargs)))

@@ -1,4 +1,4 @@
-"""Cuts a graph where a computed value sets a size, an axis or a branch, and around each loop.
+"""Cuts a graph where a computed value sets a size or an axis, and at a branch or a loop that does.
 
 Each value has a level: that of the first piece which can compute it. Arithmetic on shapes belongs
 to no one piece. Each that needs it repeats it, so that its sizes stay symbolic there.
@@ -33,11 +33,17 @@ class Part(NamedTuple):
     """Those of its inputs whose values must be known while it is traced."""
 
 
-def _known_and_settings(
-    graph: Graph, outer: Collection[str] = (), unrolls: bool = False
-) -> tuple[set[str], set[str]]:
-    """The values that tracing works out by itself, and those that it must be given."""
-    known, settings = {*outer, *graph.constants}, set[str]()
+class _Needs(NamedTuple):
+    known: set[str]
+    """The values that tracing works out by itself."""
+    settings: set[str]
+    """Those that it must be given."""
+    loops: set[Node]
+    """The loops whose sizes depend on values, which run between pieces."""
+
+
+def _needs(graph: Graph, outer: Collection[str] = (), is_body: bool = False) -> _Needs:
+    known, settings, loops = {*outer, *graph.constants}, set[str](), set[Node]()
 
     def need(names: list[str]) -> None:
         while names:
@@ -50,24 +56,27 @@ def _known_and_settings(
                 settings.add(name)
 
     for node in graph.nodes:
-        if node.op != "Loop" or unrolls:
-            need(settings_of(node))
-            for body in node.bodies:
-                inside = _known_and_settings(body, known, unrolls=True)[1]
-                need([name for name in body.outer_names if name in inside])
+        inside = {name for body in node.bodies for name in _needs(body, known, True).settings}
+        stacks = node.op == "Loop" and len(node.attrs["body"].outputs) >= len(node.inputs)
+        varies = node.is_cut or (stacks and node.inputs[0] not in known)
+        if node.op == "Loop" and (varies or inside) and not is_body:
+            loops.add(node)
+        else:
+            course = node.inputs[:1] if varies and node.bodies else ()
+            need([*settings_of(node), *filter(None, course), *inside.intersection(node.reads)])
         read = node.inputs[:1] if node.op == "CastLike" else node.reads
         if node.op in _READ_SHAPES or (node.op in FOLDED and known.issuperset(read)):
             known.update(node.outputs)
-    return known, settings
+    return _Needs(known, settings, loops)
 
 
 def cut(graph: Graph) -> list[Part | Node]:
     """The parts and the loops, in the order in which they run."""
-    known, settings = _known_and_settings(graph)
+    known, settings, loops = _needs(graph)
     levels: dict[str, int] = {}
     node_levels: dict[Node, int] = {}
     for node in graph.nodes:
-        is_loop = node.op == "Loop"
+        is_loop = node in loops
         waits = (x in settings and x in levels and not is_loop for x in node.reads)
         ready = (levels.get(x, 0) + wait for x, wait in zip(node.reads, waits))
         node_levels[node] = level = max(ready, default=0)
@@ -77,14 +86,14 @@ def cut(graph: Graph) -> list[Part | Node]:
         """The level of the piece that computes it, if one does."""
         node = graph.producers.get(name)
         return (
-            0 if name in graph.constants else levels[name] if node and node.op != "Loop" else None
+            0 if name in graph.constants else levels[name] if node and node not in loops else None
         )
 
     def part(level: int, outputs: list[str]) -> Part:
         wanted, nodes = set(outputs), []
         for node in reversed(graph.nodes):
             is_own = node_levels[node] == level or known.issuperset(node.outputs)
-            if is_own and node.op != "Loop" and not wanted.isdisjoint(node.outputs):
+            if is_own and node not in loops and not wanted.isdisjoint(node.outputs):
                 nodes.append(node)
                 wanted.update(node.reads)
         constants = {name: array for name, array in graph.constants.items() if name in wanted}
@@ -96,7 +105,7 @@ def cut(graph: Graph) -> list[Part | Node]:
         wanted = set(graph.outputs)
         for level in reversed(range(max(levels.values(), default=0) + 1)):
             for node in reversed(graph.nodes):
-                if node.op == "Loop" and node_levels[node] == level:
+                if node in loops and node_levels[node] == level:
                     wanted.update(node.reads)
                     yield node
             if outputs := sorted(name for name in wanted if owner(name) == level):
@@ -107,11 +116,12 @@ def cut(graph: Graph) -> list[Part | Node]:
 
 
 def body_of(loop: Node, around: Graph) -> Graph:
-    """With the constants that it reads from around it, so that they are its own weights."""
+    """A loop's body, with the constants that it reads from around it as weights of its own."""
     body = loop.attrs["body"]
     shared = {name: around.constants[name] for name in body.outer_names if name in around.constants}
     return replace(body, constants={**shared, **body.constants})
 
 
 def is_one_piece(graph: Graph) -> bool:
-    return not _known_and_settings(graph)[1] and all(node.op != "Loop" for node in graph.nodes)
+    _, settings, loops = _needs(graph)
+    return not settings and not loops

@@ -1,7 +1,7 @@
 """An ONNX graph as plain Python objects."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ class Node:
     outputs: Sequence[str]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     opset: int = 0
+    is_cut: bool = False
+    """Whether a trace has shown that this branch or loop cannot be a part of one static graph."""
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.op})"
@@ -72,6 +74,17 @@ class Graph:
         """The dtype and shape of this output, stacked by a loop that never runs its body."""
         dtype, shape = self.declared.get(name, Declared())
         return dtype or "float32", [0, *(n if isinstance(n, int) else 0 for n in shape or ())]
+
+    def cut_at(self, is_chosen: Callable[[Node], bool]) -> "Graph":
+        """The graph with `is_cut` set on the chosen nodes, in its bodies too."""
+
+        def marked(node: Node) -> Node:
+            bodies = {k: x.cut_at(is_chosen) for k, x in node.attrs.items() if isinstance(x, Graph)}
+            return replace(
+                node, attrs={**node.attrs, **bodies}, is_cut=node.is_cut or is_chosen(node)
+            )
+
+        return replace(self, nodes=list(map(marked, self.nodes)))
 
     def nested(self) -> Iterator["Graph"]:
         """This graph, and every body inside it."""

@@ -1,13 +1,15 @@
 """An ONNX file as a model that can be called and saved."""
 
 import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from tvmcast.compiler.frontends.onnx import cutting, examples
 from tvmcast.compiler.frontends.onnx.graph import Graph
+from tvmcast.compiler.frontends.onnx.operators.control import NotStatic
 from tvmcast.compiler.frontends.onnx.specialising import Build, rehearse, script_of
 from tvmcast.compiler.frontends.onnx.tracing import supported, trace_whole
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
@@ -17,6 +19,8 @@ from tvmcast.runtime.errors import ArtifactError, CaptureError
 from tvmcast.runtime.execution import pieces
 from tvmcast.runtime.execution.arguments import ParameterNames
 from tvmcast.runtime.execution.pieces import Input
+
+T = TypeVar("T")
 
 
 class OptionalInputs:
@@ -53,6 +57,20 @@ class OnnxModel(pieces.Pieces):
     ) -> None:
         super().__init__(inputs, script_of(graph, build, graph.inputs))
         self._graph, self._optional, self._example_sizes = graph, optional, dict[str, int]()
+        self._build = build
+
+    def _cutting_as_needed(self, action: Callable[[], T]) -> T:
+        """Does `action`, and tries again after cutting the graph wherever a trace says to."""
+        while True:
+            try:
+                return action()
+            except NotStatic as refusal:
+                outputs = refusal.node.outputs
+            self._graph = self._graph.cut_at(lambda node, x=outputs: node.outputs == x)  # type: ignore[misc]
+            self._script = script_of(self._graph, self._build, self._graph.inputs)
+
+    def _run(self, given: Sequence[object]) -> Any:
+        return self._cutting_as_needed(functools.partial(super()._run, given))
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         named = self._optional.by_name(args, kwargs)
@@ -110,6 +128,9 @@ class OnnxModel(pieces.Pieces):
 
     def prepare(self, named: Mapping[str, object], progress: Progress) -> Traced | None:
         """Gives one trace for all calls if there is one, or else builds what pieces it can."""
+        return self._cutting_as_needed(lambda: self._prepare(named, progress))
+
+    def _prepare(self, named: Mapping[str, object], progress: Progress) -> Traced | None:
         graph, inputs = self._graph, self._inputs
         arguments = pieces.in_order(inputs, (), named) if named else []
         given = list(map(Input.held, inputs, arguments))

@@ -13,6 +13,7 @@ import torch
 from tvmcast.compiler.frontends.onnx import reading, rewrites, support
 from tvmcast.compiler.frontends.onnx.folding import fold
 from tvmcast.compiler.frontends.onnx.graph import Declared, Graph, Node
+from tvmcast.compiler.frontends.onnx.operators.control import NotStatic
 from tvmcast.compiler.frontends.onnx.operators.random import first_state
 from tvmcast.compiler.frontends.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tvmcast.compiler.frontends.onnx.values import (
@@ -53,7 +54,11 @@ def _by_definition(node: Node, inputs: Sequence[Any], buffers: Buffers) -> Seque
         numbers = np.array(numbers_in(known[at]), object).reshape(known[at].shape)
         known[at] = Known.of(numbers, known[at].dtype)
     named = replace(body, nodes=[replace(inner, name=node.name) for inner in body.nodes])
-    return _run(named, known, ChainMap(), buffers)
+    try:
+        return _run(named.cut_at(lambda _: node.is_cut), known, ChainMap(), buffers)
+    except NotStatic as refusal:
+        refusal.node = node
+        raise
 
 
 def _results(node: Node, scope: Scope, buffers: Buffers) -> Sequence[Any]:

@@ -30,8 +30,8 @@ def reference(source: Any) -> torch.nn.Module:
     """The model as a module of PyTorch ops, to measure precision against."""
     if not cutting.is_one_piece(graph := graph_of(source)):
         raise UnsupportedOpError(
-            "precision is measured on one static graph, and this model has a loop, or a value "
-            "that sets a shape, an axis or a branch"
+            "precision is measured on one static graph, and this model has a value that sets "
+            "a shape or an axis"
         )
     return as_module(graph)
 

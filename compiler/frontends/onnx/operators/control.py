@@ -1,41 +1,142 @@
-"""Branches and loops whose course is known while tracing, and sequences of tensors."""
+"""Branches, loops, and sequences of tensors.
 
+A branch or a loop is traced as such if its sizes are the same whichever way it goes. Otherwise
+`NotStatic` is raised, and the graph is cut at that node and traced again.
+"""
+
+import contextlib
 import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tvmcast.compiler.frontends.onnx.graph import Graph
+from tvmcast.compiler.frontends.onnx.graph import Graph, Node
 from tvmcast.compiler.frontends.onnx.operators.table import Run, Setting, converts
-from tvmcast.compiler.frontends.onnx.values import Known, Value, as_tensor, numbers_in, torch_dtype
+from tvmcast.compiler.frontends.onnx.values import (
+    Known,
+    Value,
+    as_tensor,
+    numbers_in,
+    single_number,
+    torch_dtype,
+)
+from tvmcast.compiler.frontends.torch.capture import control_flow
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
+from tvmcast.runtime.errors import CaptureError, UnsupportedOpError
+from tvmcast.runtime.torch_compat.tracing import detect_fake_mode
 
 _MOST_UNROLLED = 1024
+_TRUE = Known.of(True, torch.bool)
 
 
-def require_unrollable(steps: Any) -> int:
-    if steps > _MOST_UNROLLED and torch.compiler.is_exporting():
-        raise Unsupported(f"it would be unrolled into more than {_MOST_UNROLLED} steps")
-    return int(steps)
+class NotStatic(UnsupportedOpError):
+    """The sizes in a branch or a loop depend on the way that it goes."""
+
+    node: Node
+
+
+@contextlib.contextmanager
+def as_one_graph(node: Node) -> Iterator[None]:
+    """Blames `node` for a failure in its bodies, or for a dynamic size that they fix."""
+    mode = detect_fake_mode()
+    replaced = mode.shape_env.replacements.values() if mode and mode.shape_env else ()
+    fixed = sum(size.is_number for size in replaced)
+    try:
+        yield
+        if sum(size.is_number for size in replaced) > fixed:
+            raise Unsupported("it holds for only one value of a dynamic size")
+    except NotStatic:
+        raise
+    except (CaptureError, UnsupportedOpError, Unsupported) as error:
+        refusal = NotStatic(f"{node} is not one static graph: {error}")
+        refusal.node = node
+        raise refusal from None
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    if any(not isinstance(value, Known | Tensor) for value in values):
+        raise Unsupported("it passes on a sequence")
+    return list(map(as_tensor, values))
+
+
+def scan(step: Callable[..., list[Tensor]], state: list[Tensor], xs: list[Tensor]) -> list[Tensor]:
+    """`step` takes the state and a row of each of `xs`, and gives the state and rows to stack."""
+    if torch.compiler.is_exporting():
+        return control_flow.scan(step, state, xs)
+    rows = []
+    for given in zip(*xs):
+        results = step(*state, *given)
+        state = results[: len(state)]
+        rows.append(results[len(state) :])
+    return [*state, *map(torch.stack, zip(*rows))]
 
 
 @converts("If")
-def _if(condition: Setting, *, then_branch: Graph, else_branch: Graph, run: Run) -> tuple[Any, ...]:
-    return tuple(run(then_branch if condition[0] else else_branch, []))
+def _if(
+    condition: Value, *, then_branch: Graph, else_branch: Graph, run: Run, node: Node
+) -> tuple[Any, ...]:
+    if isinstance(condition, Known) or node.is_cut or not torch.compiler.is_exporting():
+        return tuple(run(then_branch if numbers_in(condition)[0] else else_branch, []))
+    with as_one_graph(node):
+        bodies = (lambda x=x: _tensors(run(x, [])) for x in (then_branch, else_branch))
+        return tuple(control_flow.cond(condition, *bodies))
+
+
+def _stacking_loop(
+    count: Value | None, going: Value | None, state: list[Tensor], body: Graph, run: Run
+) -> list[Tensor]:
+    """The number of rounds is a size, so it must be known before the first."""
+
+    def require_going(condition: Value | None) -> None:
+        if going is not None and not single_number(condition):
+            raise Unsupported("it stacks rows until a condition fails")
+
+    def step(*values: Tensor) -> list[Tensor]:
+        condition, *results = run(body, [values[-1], _TRUE, *values[:-1]])
+        require_going(condition)
+        return _tensors(results)
+
+    require_going(going)
+    if count is None:
+        raise Unsupported("it stacks rows with no end")
+    return scan(step, state, [torch.arange(torch.sym_max(numbers_in(count)[0], 0))])
+
+
+def _plain_loop(
+    count: Value | None, going: Value | None, state: list[Tensor], body: Graph, run: Run
+) -> list[Tensor]:
+    def goes_on(step: Tensor, condition: Tensor, *_: Tensor) -> Tensor:
+        is_going = as_tensor(_TRUE) if going is None else condition
+        return is_going if count is None else is_going & (step < as_tensor(count))
+
+    def update(step: Tensor, condition: Tensor, *values: Tensor) -> list[Tensor]:
+        more, *results = _tensors(run(body, [step, condition, *values]))
+        return [step + 1, more.reshape(condition.shape), *results]
+
+    start = _tensors([Known.of(0), _TRUE if going is None else going])
+    return control_flow.while_loop(goes_on, update, [*start, *state])[2:]
 
 
 @converts("Loop")
 def _loop(
-    count: Setting | None, going: Value | None, *carried: Value, body: Graph, run: Run
+    count: Value | None, going: Value | None, *carried: Value, body: Graph, run: Run, node: Node
 ) -> tuple[Any, ...]:
-    """Unrolls it. A loop that is not inside a branch runs between compiled pieces instead."""
-    condition: Any = Known.of(True, torch.bool) if going is None else going
+    if torch.compiler.is_exporting() and not node.is_cut:
+        with as_one_graph(node):
+            form = _stacking_loop if body.outputs[1 + len(carried) :] else _plain_loop
+            return tuple(form(count, going, _tensors(carried), body, run))
+    # In a trace, this is a loop that changes its sizes inside a branch. Any other such loop runs
+    # between compiled pieces.
+    condition: Any = _TRUE if going is None else going
     state, rows = list(carried), []
-    for step in range(require_unrollable(count[0])) if count else itertools.count():
+    for step in itertools.count() if count is None else range(numbers_in(count)[0]):
         if going is not None and not numbers_in(condition)[0]:
             break
-        condition, *results = run(body, [Known.of(require_unrollable(step)), condition, *state])
+        if step > _MOST_UNROLLED and torch.compiler.is_exporting():
+            raise Unsupported(f"it would be unrolled into more than {_MOST_UNROLLED} steps")
+        condition, *results = run(body, [Known.of(step), condition, *state])
         state = results[: len(state)]
         rows.append(list(map(as_tensor, results[len(state) :])))
     if rows:

@@ -1,4 +1,4 @@
-"""Recurrent layers. PyTorch's own become one kernel, and any other form a kernel for each step."""
+"""Recurrent layers. PyTorch's own become one kernel, and any other form a loop over its steps."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tvmcast.compiler.frontends.onnx.graph import Node
-from tvmcast.compiler.frontends.onnx.operators.control import require_unrollable
+from tvmcast.compiler.frontends.onnx.operators.control import scan
 from tvmcast.compiler.frontends.onnx.operators.indexing import reverse_sequence
 from tvmcast.compiler.frontends.onnx.operators.table import converts
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
@@ -104,15 +104,17 @@ def _recurrent(
                 steps, start, parameters, True, 1, 0.0, False, False, False
             )
             return [history, *(each[0] for each in last)]
-        outputs, own = [], None if peepholes is None else peepholes[at]
-        projected = steps @ parameters[0].T + parameters[2]
-        for step in range(require_unrollable(steps.shape[0])):
-            weight, bias = parameters[1::2]
-            new = _step(cell, projected[step], states, weight, bias, own, bool(linear_before_reset))
-            is_on = torch.full((), True) if lengths is None else (step < lengths)[:, None]
-            states = [torch.where(is_on, after, before) for after, before in zip(new, states)]
-            outputs.append(torch.where(is_on, new[0], 0))
-        return [torch.stack(outputs), *states]
+        own, (weight, bias) = None if peepholes is None else peepholes[at], parameters[1::2]
+
+        def step(*values: Tensor) -> list[Tensor]:
+            *old, projected, time = values
+            new = _step(cell, projected, old, weight, bias, own, bool(linear_before_reset))
+            is_on = torch.full((), True) if lengths is None else (time < lengths)[:, None]
+            return [torch.where(is_on, *pair) for pair in zip([*new, new[0]], [*old, 0])]
+
+        given = [steps @ parameters[0].T + parameters[2], torch.arange(steps.shape[0])]
+        *last, history = scan(step, states, given)
+        return [history, *last]
 
     results = []
     for at in range(directions):
