@@ -39,7 +39,7 @@ def peak_flops() -> float:
         for place, chain in zip(places, chains):
             memory.store(place, chain.get())
     function = tirx.PrimFunc([address], code.scopes[0].body()).with_attr("global_symbol", "peak")
-    module = llvm.llvm_module(function, target.tvm_target)
+    module = llvm.llvm_module([function], target.tvm_target)
     seconds = _best_seconds(lambda: threads.run(module["peak"], values.data_ptr(), True))
     return 2 * values.numel() * _STEPS / seconds
 

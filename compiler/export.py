@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import torch
 
-from tvmcast.compiler import builds
+from tvmcast.compiler import code_cache
 from tvmcast.compiler.backends import targets
 from tvmcast.compiler.backends.cpu import CpuTarget, host
 from tvmcast.compiler.pipeline import Stages
@@ -38,7 +38,7 @@ def _storable(function: Function, stages: Stages) -> Function:
         return function
     with Progress() as progress:
         graph = stages.functions("optimized")["main"]
-        built = builds.cached(
+        built = code_cache.cached(
             graph_json.to_json(graph), lambda: _fused(graph), target, progress
         ).main
     if isinstance(built.code, CodeInMemory):
@@ -134,4 +134,6 @@ def rebuild(contents: Contents, name: str) -> Function:
     target = targets.resolve(described["name"]) if contents.manifest["gpu"] else host()
     with Progress() as progress:
         target = target.with_tiles_of(Machine(**described["machine"]))
-        return builds.cached(graph_json.to_json(main), lambda: _fused(main), target, progress).main
+        return code_cache.cached(
+            graph_json.to_json(main), lambda: _fused(main), target, progress
+        ).main

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tvm
 from tvm.ir.transform import Pass
 
-from tvmcast.compiler import builds
+from tvmcast.compiler import code_cache
 from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir import graph_json, relax_io
@@ -123,5 +123,5 @@ class Stages:
         if target.key not in self._built:
             description = graph_json.to_json(self.functions("autocast")["main"])
             fused = functools.partial(self.functions, "fused")
-            self._built[target.key] = builds.cached(description, fused, target, progress)
+            self._built[target.key] = code_cache.cached(description, fused, target, progress)
         return self._built[target.key]

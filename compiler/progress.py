@@ -24,8 +24,8 @@ class Progress:
     def start(self, step: str, total: int | None = None) -> None:
         self._step, self._done, self._total = step, 0, total
 
-    def advance(self) -> None:
-        self._done += 1
+    def advance(self, count: int = 1) -> None:
+        self._done += count
 
     def _paint(self) -> None:
         if self._finished.wait(_QUIET_SECONDS):

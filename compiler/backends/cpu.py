@@ -14,7 +14,7 @@ from tvm.target import codegen
 
 from tvmcast.compiler.backends import linker, llvm, support
 from tvmcast.compiler.backends.bytecode import bytecode
-from tvmcast.compiler.backends.target import Target
+from tvmcast.compiler.backends.target import Target, kernels_of
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.codegen.cpu.exact import multiply_bytes
 from tvmcast.passes.codegen.cpu.integer import CpuKernels
@@ -107,18 +107,22 @@ class CpuTarget(Target):
         return [schedule(name, Kernel(kernel, self.machine))]
 
     def assembly(self, functions: Sequence[tirx.PrimFunc]) -> str:
-        modules = (llvm.llvm_module(function, self.tvm_target) for function in functions)
+        modules = (llvm.llvm_module([function], self.tvm_target) for function in functions)
         return "\n".join(module.inspect_source("asm") for module in modules)
 
     def _built(self, fused: Mapping[str, Graph], progress: Progress, in_memory: bool) -> Executable:
         graphs = {name: graph for name, graph in fused.items() if name not in _ENTRIES}
         progress.start("building kernels", len(graphs))
-        scheduled = {
-            (name, self.key): functools.partial(self.schedule, name, g)
-            for name, g in graphs.items()
-        }
-        kernels = llvm.build_kernels(scheduled, self.tvm_target, in_memory, progress.advance)
-        parallel = {name for name, kernel in zip(graphs, kernels) if kernel.is_parallel}
+        prepared = kernels_of("prepare", fused)
+        kernels = llvm.build_units(
+            llvm.units(graphs, prepared.keys() - kernels_of("main", fused)),
+            lambda name, runs_once: schedule(name, Kernel(graphs[name], self.machine, runs_once)),
+            self.tvm_target,
+            self.key,
+            in_memory,
+            progress.advance,
+        )
+        parallel = {name for unit in kernels for name in unit.parallel}
         plans = {name: plan_memory(fused[name], graphs, parallel) for name in _ENTRIES}
         program, code = bytecode(plans), [kernel.code for kernel in kernels]
         if in_memory:

@@ -11,31 +11,24 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from tvmcast.runtime.core import formulas
 
+_remembered = functools.lru_cache(maxsize=1 << 13, typed=True)
 
-class Atom:
-    """A factor that the polynomial form cannot look into."""
+
+class Atom(str):
+    """A factor that the polynomial form cannot look into.
+
+    As a string it is its key and then its indices' extents, so it is hashed and compared in C.
+    """
 
     key: str
     leaves: frozenset[Symbol]
+    varies: bool
+    """Whether this depends on a loop index."""
     depth = 0
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.key < other.key
-
-    @property
-    def varies(self) -> bool:
-        """Whether this depends on a loop index."""
-        return any(leaf.extent is not None for leaf in self.leaves)
 
     @property
     def expr(self) -> Expr:
@@ -45,20 +38,39 @@ class Atom:
 class Symbol(Atom):
     """A size that is known at run time or, given an `extent`, an index below it. Never negative."""
 
-    def __init__(self, name: str, extent: Size | None = None) -> None:
-        self.key = name
-        self.extent = extent
+    extent: Size | None
+
+    def __new__(cls, name: str, extent: Size | None = None) -> Self:
+        self = super().__new__(cls, "\0".join([name, repr(extent), *_indices(extent or 0)]))
+        self.key, self.extent, self.varies = name, extent, extent is not None
         self.leaves = frozenset([self])
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.key, self.extent)
 
 
 class Binary(Atom):
     """`floordiv`, `min` or `max` of two expressions."""
 
-    def __init__(self, kind: str, left: Size, right: Size) -> None:
-        self.kind, self.left, self.right = kind, left, right
-        self.key = f"{kind}({left}, {right})"
-        self.leaves = symbols(left) | symbols(right)
+    kind: str
+    left: Size
+    right: Size
+
+    def __new__(cls, kind: str, left: Size, right: Size) -> Self:
+        key, indices = f"{kind}({left}, {right})", _indices(left) + _indices(right)
+        self = super().__new__(cls, "\0".join([key, *indices]))
+        self.kind, self.left, self.right, self.key = kind, left, right, key
+        self.leaves, self.varies = symbols(left) | symbols(right), bool(indices)
         self.depth = self.varies + max(index_depth(left), index_depth(right))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binary, (self.kind, self.left, self.right)
+
+
+def _indices(size: Size) -> list[Symbol]:
+    return sorted(leaf for leaf in symbols(size) if leaf.varies)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -87,9 +99,11 @@ class Expr:
         return " + ".join(parts)
 
     def __add__(self, other: Size) -> Size:
-        return _collect((*self.terms, *terms(other)))
+        return self if other == 0 else _collect((*self.terms, *terms(other)))
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int) and other:
+            return self if other == 1 else Expr({atoms: n * other for atoms, n in self.terms})
         return _collect(
             (tuple(sorted(ours + theirs)), scale * factor)
             for ours, scale in self.terms
@@ -226,6 +240,7 @@ def _is_natural(atom: Atom) -> bool:
     return any(sides) if atom.kind == "max" else all(sides)
 
 
+@_remembered
 def _bound(size: Size, upper: bool) -> Size | None:
     """A bound on `size` that no loop index appears in, if one can be found."""
     total: Size = 0
@@ -253,6 +268,7 @@ def _atom_bound(atom: Atom, upper: bool) -> Size | None:
     return None if left is None or right is None else BINARY[atom.kind](left, right)
 
 
+@_remembered
 def at_least(left: Size, right: Size) -> bool:
     """Whether `left >= right` can be proved for every value of the symbols."""
     margin = _bound(left - right, upper=False)
@@ -261,6 +277,7 @@ def at_least(left: Size, right: Size) -> bool:
     )
 
 
+@_remembered
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor` if it is a polynomial, by long division."""
 
@@ -302,6 +319,7 @@ def _is_below(size: Size, limit: Size) -> bool:
     return at_least(size, 0) and at_least(limit - 1, size)
 
 
+@_remembered
 def _floordiv(size: Size, divisor: Size) -> Size:
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor
@@ -313,7 +331,7 @@ def _floordiv(size: Size, divisor: Size) -> Size:
     if rest == 0 or _is_below(rest, divisor):
         return quotient
     if isinstance(divisor, int):
-        if not any(leaf.extent is not None for leaf in symbols(rest)):
+        if not any(leaf.varies for leaf in symbols(rest)):
             carry = dict(terms(rest)).get((), 0) // divisor
             quotient, rest = quotient + carry, rest - carry * divisor
         # (g*u + v) // (g*d) is u // d when 0 <= v < g.

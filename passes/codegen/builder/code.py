@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from tvmcast.runtime.core.dtypes import DTYPES, ITEMSIZE
@@ -20,7 +21,7 @@ from tvmcast.runtime.core.dtypes import DTYPES, ITEMSIZE
 Number = bool | int | float
 _UNBOUNDED = 2**60
 _MOST_LANES = 16
-_FIRST = [tirx.IntImm("int64", 0)]
+_FIRST = tvm_ffi.Array([tirx.IntImm("int64", 0)])
 
 
 def type_name(dtype: str, lanes: int) -> str:
@@ -32,13 +33,21 @@ def _local_type(dtype: str, size: int) -> ir.Type:
     return tirx.decl_buffer([tirx.IntImm("int64", size)], dtype, scope="local", layout=None).ty
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _integer(dtype: str, value: int) -> ir.Expr:
+    return tirx.IntImm(dtype, value)
+
+
 def storage_dtype(dtype: str) -> str:
     return DTYPES[dtype].storage or dtype
 
 
 def _operator(node: type, reflected: bool = False) -> Callable[[Value, Value | Number], Value]:
     def method(self: Value, other: Value | Number) -> Value:
-        left, right = self.code.align(*((other, self) if reflected else (self, other)))
+        operands = (other, self) if reflected else (self, other)
+        if self.dtype == "int64" and (short := self.code.shortcut(node, *operands)):
+            return short
+        left, right = self.code.align(*operands)
         dtype = "bool" if node in (tirx.EQ, tirx.LT, tirx.LE) else left.dtype
         logical = {tirx.BitwiseAnd: tirx.And, tirx.BitwiseOr: tirx.Or}
         build = logical.get(node, node) if left.dtype == "bool" else node
@@ -55,6 +64,8 @@ class Value:
     expr: ir.Expr
     dtype: str
     lanes: int = 1
+    number: int | None = None
+    """The integer that it is, if that is known."""
 
     __add__, __radd__ = _operator(tirx.Add), _operator(tirx.Add, reflected=True)
     __sub__, __rsub__ = _operator(tirx.Sub), _operator(tirx.Sub, reflected=True)
@@ -127,22 +138,22 @@ class Buffer:
     def __init__(self, code: Code, var: ir.Var, dtype: str) -> None:
         self.code, self.var, self.dtype = code, var, dtype
 
-    def _positions(self, position: Value | int, lanes: int) -> ir.Expr:
+    def positions(self, position: Value | int, lanes: int) -> ir.Expr:
         start = self.code.constant(position, "int64")
         if start.lanes == lanes:
             return start.expr
-        return tirx.Ramp(start.expr, tirx.IntImm("int64", 1), lanes)
+        return tirx.Ramp(start.expr, _integer("int64", 1), lanes)
 
     def load(self, position: Value | int, lanes: int = 1, mask: Value | None = None) -> Value:
         """Reads `lanes` neighbours, or a vector of positions. Masked lanes are zero."""
-        positions = self._positions(position, lanes)
+        positions = self.positions(position, lanes)
         if mask is None:
             return self.code.let(tirx.BufferLoad(self.var, [positions]), self.dtype, lanes)
         load = tirx.op.masked_load(type_name(self.dtype, lanes), self.var, positions, mask.expr)
         return mask.select(self.code.let(load, self.dtype, lanes), 0)
 
     def store(self, position: Value | int, value: Value, mask: Value | None = None) -> None:
-        positions = self._positions(position, value.lanes)
+        positions = self.positions(position, value.lanes)
         if mask is None:
             self.code.emit(tirx.BufferStore(self.var, value.expr, [positions]))
         else:
@@ -153,7 +164,7 @@ class Buffer:
         return functools.partial(self.load, lanes=lanes)
 
     def address(self, position: Value | int) -> ir.Expr:
-        return tirx.address_of(tirx.BufferLoad(self.var, [self._positions(position, 1)]))
+        return tirx.address_of(tirx.BufferLoad(self.var, [self.positions(position, 1)]))
 
     def prefetch(self, position: Value) -> None:
         """Asks for a line in the second-level cache. It need not lie inside the buffer."""
@@ -168,14 +179,19 @@ class Variable:
         self._lanes = initial.lanes
         self._is_bool = initial.dtype == "bool"
         self._slot = initial.code.scratch(storage_dtype(initial.dtype), initial.lanes)
+        self._all = tvm_ffi.Array([self._slot.positions(0, initial.lanes)])
+        load = tirx.BufferLoad(self._slot.var, self._all)
+        self.live = Value(initial.code, load, self._slot.dtype, initial.lanes)
+        """What it holds where this is used. It costs no statement, unlike the copy from `get`."""
         self.set(initial)
 
     def get(self) -> Value:
-        value = self._slot.load(0, self._lanes)
+        value = self._slot.code.let(self.live.expr, self.live.dtype, self._lanes)
         return value > 0 if self._is_bool else value
 
     def set(self, value: Value) -> None:
-        self._slot.store(0, value.convert(self._slot.dtype).spread(self._lanes))
+        value = value.convert(self._slot.dtype).spread(self._lanes)
+        self._slot.code.emit(tirx.BufferStore(self._slot.var, value.expr, self._all))
 
 
 @dataclass
@@ -183,6 +199,7 @@ class Scope:
     statements: list[tirx.Stmt] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)
     """What has been computed here, and can be used again by the scopes inside."""
+    is_worth_unrolling: bool = False
 
     def body(self) -> tirx.Stmt:
         if len(self.statements) > 1:
@@ -205,6 +222,10 @@ class Code:
 
     def emit(self, statement: tirx.Stmt) -> None:
         self.scopes[-1].statements.append(statement)
+
+    def shortcut(self, node: type, left: Value | Number, right: Value | Number) -> Value | None:
+        """The result of an operator on int64, if it can be had without a statement."""
+        return None
 
     def let(self, expr: ir.Expr, dtype: str, lanes: int = 1) -> Value:
         """Computes `expr` here, once."""
@@ -232,7 +253,7 @@ class Code:
             return value
         if "float" in dtype:
             return Value(self, tirx.FloatImm(dtype, float(value)), dtype)
-        return Value(self, tirx.IntImm(dtype, int(value)), dtype)
+        return Value(self, _integer(dtype, int(value)), dtype, number=int(value))
 
     def align(self, *operands: Value | Number) -> list[Value]:
         """The operands as values with one type and width."""
@@ -273,20 +294,19 @@ class Code:
         )
 
     def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
-        expr = tirx.Shuffle([vector.expr for vector in vectors], list(picks))
+        expr = tirx.Shuffle([each.expr for each in vectors], [_integer("int32", n) for n in picks])
         return self.let(expr, vectors[0].dtype, len(picks))
+
+    def interleave(self, even: Value, odd: Value) -> list[Value]:
+        """Two vectors that take their lanes from `even` and `odd` by turns."""
+        picks = [lane // 2 + even.lanes * (lane % 2) for lane in range(2 * even.lanes)]
+        return [self.shuffle([even, odd], picks[at : at + even.lanes]) for at in (0, even.lanes)]
 
     def transpose(self, rows: list[Value]) -> list[Value]:
         """Transposes a square of vectors, by interleaving its halves log2(n) times."""
-        count = len(rows)
-        half = count // 2
-        picks = [lane // 2 + count * (lane % 2) for lane in range(count)]
+        half = len(rows) // 2
         for _ in range(half.bit_length()):
-            rows = [
-                self.shuffle([rows[row], rows[row + half]], [pick + start for pick in picks])
-                for row in range(half)
-                for start in (0, half)
-            ]
+            rows = [row for pair in zip(rows, rows[half:]) for row in self.interleave(*pair)]
         return rows
 
     def scratch(self, dtype: str, size: int) -> Buffer:
@@ -354,10 +374,10 @@ class Code:
     def _with_odds(self, condition: ir.Expr, probability: float) -> ir.Expr:
         """TVM tells LLVM that every branch is taken a million times to one. LLVM then takes the
         deepest loop for the hottest, and spills a matmul's accumulators to serve its epilogue."""
-        operands = tirx.Cast("int32", condition), tirx.IntImm("int32", 1)
+        operands = tirx.Cast("int32", condition), _integer("int32", 1)
         odds = tirx.FloatImm("float64", probability)
         call = tirx.call_llvm_pure_intrin("int32", "llvm.expect.with.probability", *operands, odds)
-        return tirx.NE(call, tirx.IntImm("int32", 0))
+        return tirx.NE(call, _integer("int32", 0))
 
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, trips: int = 4) -> Iterator[Value]:

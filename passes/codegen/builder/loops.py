@@ -207,7 +207,7 @@ class Loops(Code):
             return
         lanes, shift = self.lanes, self.lanes.bit_length() - 1
         first, stop = self.size(start), self.size(extent)
-        if span is not None:
+        if span is not None and not (start == 0 and at_least(span, extent)):
             stop = stop.at_most(first + span)
         count, usual = (
             stop - first >> shift,

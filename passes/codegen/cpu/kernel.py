@@ -1,11 +1,13 @@
 """A CPU kernel under construction."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 
 from tvm import ir, tirx
 
 from tvmcast.passes.codegen.builder import elementwise
+from tvmcast.passes.codegen.builder.code import Number, Value
 from tvmcast.passes.codegen.builder.evaluator import Evaluator
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.ir import ops
@@ -13,22 +15,39 @@ from tvmcast.passes.ir.graph import Graph, Node, topological
 from tvmcast.passes.ir.indexing import broadcast_index, is_tangled, operand_index
 from tvmcast.passes.transforms.attention import FOR_TRAINING
 from tvmcast.runtime.core.dtypes import ITEMSIZE
-from tvmcast.runtime.core.symbolic import Shape, Size, estimate, flatten
+from tvmcast.runtime.core.symbolic import Shape, Size, estimate, flatten, terms
 
 CHAINS = 4
 """How many independent chains of arithmetic it takes to keep a core busy."""
 _IN_TILES = ("gemm", "integer_gemm", "attention", *FOR_TRAINING, "recurrent")
+_FOLDED = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.Div: operator.floordiv,
+    tirx.RShift: operator.rshift,
+}
+_LONGEST_UNROLLED = 8
+# TIR has no way to forbid unrolling. LLVM copies no loop that holds this, and emits nothing for it.
+_KEEP_ROLLED = """
+declare void @llvm.sideeffect()
+define i32 @keep_rolled() {
+  call void @llvm.sideeffect() noduplicate
+  ret i32 0
+}
+"""
+_ROLLED = tirx.Evaluate(tirx.call_extern("int32", "keep_rolled"))
 
 
 class Kernel(Evaluator):
     """Its parameters are the address of the run's table, the number of this call in the plan, and
     then the positions in the table of its operands, its results and its size symbols."""
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, machine: Machine, runs_once: bool = False) -> None:
         heavy = (n.dtype for n in graph.nodes() if n.op in _IN_TILES)
         self.sum_dtype = next(heavy, "float32")
         super().__init__(graph, machine.lanes(self.sum_dtype))
-        self.machine = machine
+        self.machine, self.runs_once = machine, runs_once
         self.imported = ""
         """LLVM IR that defines what the kernel calls."""
         self._declare_parameters()
@@ -40,14 +59,54 @@ class Kernel(Evaluator):
         self.take_arguments(lambda name: table.load(self.parameter(f"{name}_at")))
 
     def function(self) -> tirx.PrimFunc:
-        body = self.scopes[0].body()
-        if self.imported:
-            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(self.imported), body)
-        return tirx.PrimFunc(self.parameters, body)
+        imported, body = ir.StringImm(_KEEP_ROLLED + self.imported), self.scopes[0].body()
+        return tirx.PrimFunc(
+            self.parameters, tirx.AttrStmt(0, "pragma_import_llvm", imported, body)
+        )
+
+    def shortcut(self, node: type, left: Value | Number, right: Value | Number) -> Value | None:
+        """Folds constants, and leaves an offset or a factor in the expressions that use it.
+
+        Each value that has a statement costs TVM and LLVM a stack slot and a debug record.
+        """
+        left, right = self.constant(left, "int64"), self.constant(right, "int64")
+        if node in (tirx.Add, tirx.Mul) and left.number is not None:
+            left, right = right, left
+        if node not in _FOLDED or right.number is None:
+            return None
+        if right.number == (node in (tirx.Mul, tirx.Div)):
+            return left
+        if left.number is not None and 0 <= left.number < 1 << 31 and 0 < right.number < 1 << 31:
+            return self.constant(_FOLDED[node](left.number, right.number), "int64")
+        if node is tirx.Div or left.lanes > 1:
+            return None
+        return Value(self, node(left.expr, right.expr), "int64")
+
+    def size(self, size: Size, every_lane: bool = False) -> Value:
+        """Computes only once what positions that are a constant apart have in common."""
+        offset = dict(terms(size)).get((), 0)
+        key = size - offset, every_lane
+        value: Value | None = self.recall(key)
+        if value is None:
+            value = self.scopes[-1].known[key] = super().size(*key)
+        return value + offset
+
+    @contextlib.contextmanager
+    def loop(self, start: Value | int, stop: Value | int, trips: int = 4) -> Iterator[Value]:
+        """A loop that LLVM may unroll only if it is short, or its body asks for that.
+
+        Unrolling the others doubles the time of a build, and gains nothing.
+        """
+        first, last = (self.constant(end, "int64").number for end in (start, stop))
+        is_short = first is not None and last is not None and last - first <= _LONGEST_UNROLLED
+        with super().loop(start, stop, trips) as step:
+            yield step
+            if self.runs_once or not (is_short or self.scopes[-1].is_worth_unrolling):
+                self.emit(_ROLLED)
 
     @contextlib.contextmanager
     def rolled(self, extent: Size) -> Iterator[Size]:
-        """A loop whose length LLVM cannot see. TIR has no way to forbid unrolling."""
+        """A loop that is never unrolled whole, because LLVM cannot see its length."""
         if extent == 1:
             yield 0
             return
@@ -77,4 +136,4 @@ class Kernel(Evaluator):
     def chains(self, anchor: Node | None = None) -> int:
         """How many vectors should go through the ops around `anchor` side by side."""
         is_long = any(node.op in elementwise.POLYNOMIALS for node in self._outside(anchor))
-        return CHAINS if is_long else 1
+        return CHAINS if is_long and not self.runs_once else 1

@@ -18,10 +18,12 @@ class Tile:
 
     def accumulate(self, scalar_of_row: Callable[[int], Value], vectors: Sequence[Value]) -> None:
         """Adds the outer product of one scalar for each row and one vector for each column."""
+        # Beside so few products, the loop's own instructions count.
+        self._kernel.scopes[-1].is_worth_unrolling = len(vectors) <= 2
         for row, cells in enumerate(self.cells):
             scalar = scalar_of_row(row)
             for cell, vector in zip(cells, vectors):
-                total = cell.get()
+                total = cell.live
                 multiply_add = Kernel.fma if vector.dtype == total.dtype else pairs.dot
                 multiply_add = quads.dot if self._is_bytes else multiply_add
                 cell.set(multiply_add(self._kernel, scalar, vector, total))
@@ -29,7 +31,7 @@ class Tile:
     def add(self, other: "Tile") -> None:
         for ours, theirs in zip(self.cells, other.cells):
             for cell, term in zip(ours, theirs):
-                cell.set(cell.get() + term.get())
+                cell.set(cell.live + term.live)
 
     def spill(self, memory: Buffer, start: Value, pitch: int | None = None) -> None:
         """Writes the tile row by row: densely, or with rows that are `pitch` apart."""
@@ -37,9 +39,9 @@ class Tile:
         for row, cells in enumerate(self.cells):
             for vector, cell in enumerate(cells):
                 offset = row * (pitch or len(cells) * lanes) + vector * lanes
-                memory.store(start + offset, cell.get())
+                memory.store(start + offset, cell.live)
 
     def add_spilled(self, memory: Buffer, start: Value) -> None:
         lanes = self._kernel.lanes
         for number, cell in enumerate(cell for cells in self.cells for cell in cells):
-            cell.set(cell.get() + memory.load(start + number * lanes, lanes))
+            cell.set(cell.live + memory.load(start + number * lanes, lanes))

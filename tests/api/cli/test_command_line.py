@@ -95,7 +95,8 @@ def test_compile_a_pt2_file_under_a_policy(command):
 def test_cache_and_doctor(command, monkeypatch):
     monkeypatch.setenv("TVMCAST_CACHE_DIR", "cache")
     command("compile", "networks.py:build", "--input", "ids.npy", "-o", "m.tvmcast")
-    assert [command("cache")["entries"], command("cache", "clear")["entries"]] == [1, 0]
+    assert command("cache")["entries"] == len(os.listdir("cache")) > 0
+    assert command("cache", "clear")["entries"] == len(os.listdir("cache")) == 0
     monkeypatch.setenv("PATH", "")
     host, *_ = command("doctor")["targets"]
     assert host["runs"] and not host["saves"] and "install a C compiler" in host["note"]

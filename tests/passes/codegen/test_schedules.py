@@ -59,6 +59,11 @@ def test_a_shallow_tile_stays_a_loop(target):
     assert 0 < assembly.count("vfmadd") < 150
 
 
+def test_llvm_does_not_unroll_a_long_loop():
+    compiled = tvmcast.compile(torch.sqrt, (randn(3, 1024),), target="llvm:x86-64-v3")
+    assert compiled.source("asm").count("vsqrtps") == 1
+
+
 @pytest.mark.parametrize("case", ["deep linear", "grouped panels", "conv2d"])
 def test_the_number_of_cores_changes_no_bit(case, monkeypatch):
     host, (model, x), results = cpu.host(), build(case), []

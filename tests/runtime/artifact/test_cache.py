@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,8 @@ from checks import check, run_script
 from torch import nn, randn
 
 import tvmcast
-from tvmcast.compiler import builds
+from tvmcast.compiler import code_cache
+from tvmcast.compiler.backends import cpu, llvm
 from tvmcast.runtime.artifact import cache
 
 KEY = "0" * 64
@@ -50,16 +52,52 @@ def test_the_key_covers_graph_policy_target_and_versions(monkeypatch):
         1
     ] * 3
     monkeypatch.setattr(torch, "__version__", "9.9")
-    monkeypatch.setattr(builds, "_versions", builds._versions.__wrapped__)
+    monkeypatch.setattr(code_cache, "_versions", code_cache._versions.__wrapped__)
     assert compiles() == 1
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-99] + b"?" * 99])
-def test_a_damaged_entry_costs_one_recompile(folder, damage):
-    compiles()
-    (entry,) = folder.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
-    assert [compiles(), compiles()] == [1, 0]
+@pytest.fixture
+def scheduled(monkeypatch):
+    """Compiles some layers as a new process would, and gives the kernels that were not on disk."""
+    names, schedule = [], cpu.schedule
+    monkeypatch.setattr(cpu, "schedule", lambda *args: names.append(args[0]) or schedule(*args))
+
+    def compiled(*layers, **options):
+        names.clear()
+        monkeypatch.setattr(llvm, "_built", OrderedDict())
+        check(nn.Sequential(*layers), randn(300, 64), **options)
+        return sorted(name.split("_")[0] for name in names)
+
+    return compiled
+
+
+def test_graphs_share_kernels_on_disk(scheduled, monkeypatch):
+    layer, kernels = nn.Linear(64, 64, bias=False), ["copy", "gemm", "reduce"]
+    assert scheduled(layer, nn.Softmax(-1)) == kernels
+    built = llvm._built
+    assert scheduled(layer, nn.LogSoftmax(-1)) == ["reduce"]
+    loaded = [(unit, built[key]) for key, unit in llvm._built.items() if key in built]
+    assert all(ours == theirs for ours, theirs in loaded) and any(x.parallel for x, _ in loaded)
+    assert scheduled(layer, nn.Softmax(-1), target="llvm:x86-64-v2") == kernels
+    monkeypatch.setattr(code_cache, "_versions", lambda: "another")
+    assert scheduled(layer, nn.Softmax(-1)) == kernels
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes()[:-99] + b"?" * 99),
+        lambda path: path.chmod(0o666),
+    ],
+)
+def test_a_damaged_or_exposed_entry_costs_one_recompile(folder, scheduled, damage):
+    kernels = scheduled(nn.Linear(64, 4))
+    for entry in folder.iterdir():
+        damage(entry)
+    assert scheduled(nn.Linear(64, 4)) == kernels
+    tvmcast.metrics(reset=True)
+    assert scheduled(nn.Linear(64, 4)) == [] and tvmcast.metrics().compiles == 0
 
 
 def test_a_folder_that_cannot_be_written_costs_only_recompiles(folder):
@@ -129,6 +167,9 @@ def test_what_the_cache_makes_is_private_under_any_umask(folder, monkeypatch):
 
 
 def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
+    # Once their kernels are in memory, each graph makes one entry.
+    assert [compiles(size) for size in (5, 6, 7)] == [1, 1, 1]
+    cache.shrink(0)
     compiles(5)
     (folder / "notes.txt").write_text("not ours")
     monkeypatch.setenv("TVMCAST_CACHE_MB", str(2.5 * cache.entries()[0].nbytes / 2**20))

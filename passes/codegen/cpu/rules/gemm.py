@@ -14,8 +14,9 @@ Shallow panels are grouped, so that the epilogue writes long runs.
 A single tile of rows has a schedule of its own, in `few_rows`.
 """
 
-import itertools
+import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
@@ -44,6 +45,7 @@ from tvmcast.runtime.core.symbolic import (
     maximum,
     minimum,
     product,
+    terms,
     unflatten,
 )
 from tvmcast.runtime.execution.threads import PARALLEL_SLOTS
@@ -63,6 +65,8 @@ _MOST_SLABS = 4
 _IDLE_SHARE = 0.1
 # LLVM would unroll such a tile whole, load all its weights first, and spill them.
 _SHALLOW = 64
+# Of the rows: how many may be computed twice, to spare the code for a second height of tile.
+_REPEATED_SHARE = 1 / 90
 # For each core. Tasks are coarse where each further block of rows would read the weights again.
 _FINE_TASKS, _COARSE_TASKS = 16, 4
 
@@ -153,6 +157,9 @@ class _Task:
         self.width = estimate(self.panels.shape[3])
         self.span = self.width * blocking.group
         self.tiles = ceildiv(self.rows, blocking.tile_rows)
+        # A short tile may as well repeat a row of its neighbour, if few are short.
+        spare = estimate(self.tiles) * blocking.tile_rows - estimate(self.rows)
+        self._overlaps = isinstance(self.rows, int) and 0 < spare <= self.rows * _REPEATED_SHARE
         # An empty sum takes a slab too, which gives its zeros.
         self.slabs = tuple(maximum(n, 1) for n in map(ceildiv, self.depths, blocking.slab))
         # With one slab a tile is finished at once, so the tiles can share their room.
@@ -161,11 +168,15 @@ class _Task:
         self.sums = kernel.scratch(anchor.dtype, self.sums_step * blocking.block_tiles or tile_size)
 
     def _heights(self) -> list[int]:
-        """Every number of rows that a tile can have."""
+        """Every number of rows that a tile computes. Each has code of its own."""
         full = self.blocking.tile_rows
+        if self._overlaps:
+            return [full]
         if isinstance(self.rows, int):
             return sorted({self.rows // estimate(self.tiles), full})
-        return list(range(1, full + 1))
+        step = math.gcd(*(scale for _, scale in terms(self.rows)))
+        counts = range(step, step * (full * full + 1), step)
+        return list(range(min(rows // -(-rows // full) for rows in counts), full + 1))
 
     def _rows_of(self, tile: Value) -> tuple[Value, Value]:
         """A tile's first row and its height. A short last tile would wait on its own sums."""
@@ -196,7 +207,7 @@ class _Task:
         return read
 
     def emit(self, first: Value, stop: Value) -> None:
-        kernel = self.kernel
+        kernel, heights = self.kernel, self._heights()
         wide = None
         if ITEMSIZE[self.panels.dtype] < ITEMSIZE[self.anchor.dtype] or self.anchor.args[2:]:
             # The first tile widens the slab for the others.
@@ -207,19 +218,20 @@ class _Task:
             is_last = kernel.size(product(self.slabs) - 1 - number).equals(0)
             with kernel.loop(first, stop, self.blocking.block_tiles) as tile:
                 place, (row, height) = (tile - first, stop - first), self._rows_of(tile)
-                for rows in self._heights():
-                    with kernel.when(height.equals(rows)):
+                top = row.at_most(kernel.size(self.rows - heights[0])) if self._overlaps else row
+                for rows in heights:
+                    with kernel.when(height.equals(rows)) if heights[1:] else nullcontext():
                         if wide is None:
                             stored = weights(kernel, self.anchor, slab.base)
-                            self._multiply(slab, row, rows, place, stored)
+                            self._multiply(slab, top, rows, place, stored)
                             continue
                         with kernel.when(place[0].equals(0)):
-                            self._multiply(slab, row, rows, place, self._widening(slab, wide))
+                            self._multiply(slab, top, rows, place, self._widening(slab, wide))
                         with kernel.when(place[0] > 0):
-                            self._multiply(slab, row, rows, place, wide.vectors(kernel.lanes))
+                            self._multiply(slab, top, rows, place, wide.vectors(kernel.lanes))
                 with kernel.when(is_last), kernel.loop(0, height) as step:
                     at = (self.batch, kernel.index(row + step, self.rows), self.panel * self.width)
-                    start = place[0] * self.sums_step + step * self.span
+                    start = place[0] * self.sums_step + (row - top + step) * self.span
                     finish(kernel, self.anchor, self.sums, start, at, self.span)
 
     def _prefetcher(self, slab: _Slab, number: Value, count: Value) -> Callable[[], None]:
@@ -244,8 +256,8 @@ class _Task:
         if not kernel.exceeds_cache(self.anchor):
             return
         nbytes = kernel.size(self.anchor.numel * ITEMSIZE[self.anchor.dtype])
-        with kernel.when(nbytes >= kernel.machine.level2_bytes):
-            for tensor, row in itertools.product(kernel.beside(self.anchor), range(rows)):
+        with kernel.when(nbytes >= kernel.machine.level2_bytes), kernel.rolled(rows) as row:
+            for tensor in kernel.beside(self.anchor):
                 shaped = ops.reshape(tensor, self.anchor.shape)
                 for column in range(0, self.width, CACHE_LINE // ITEMSIZE[tensor.dtype]):
                     leading = (self.batch, first + row)[::order]

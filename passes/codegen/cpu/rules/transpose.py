@@ -5,14 +5,16 @@ the result's. Both sides then use whole cache lines.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
-from tvmcast.passes.codegen.builder.code import Value
+from tvmcast.passes.codegen.builder.code import Buffer, Value
 from tvmcast.passes.codegen.builder.loops import divides
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.indexing import reshape_index
+from tvmcast.runtime.core.dtypes import widened
 from tvmcast.runtime.core.symbolic import Shape, Size, ceildiv, estimate, product, unflatten
 
 _SMALLEST = 2048
@@ -21,6 +23,8 @@ _LONGEST_RUN = 3
 _MOST_OPS = 24
 # Squares on each side of a task, which then covers whole lines in both directions.
 _BLOCK = 4
+# Rolled code is built in a third of the time, and runs at half the speed.
+_LARGEST_ROLLED = 1 << 22
 
 
 Run = Sequence[int]
@@ -75,8 +79,20 @@ def choose(kernel: Kernel, source: Node, trailing: list[range]) -> tuple[Run, Ru
     return None
 
 
+def _transposed_in(kernel: Kernel, memory: Buffer) -> Callable[[Value], Value]:
+    """`Code.transpose` as a loop, to and fro between the two squares that `memory` holds."""
+    lanes, half, rounds = kernel.lanes, kernel.lanes // 2, kernel.lanes.bit_length() - 1
+    with kernel.loop(0, rounds) as step, kernel.loop(0, half) as row:
+        source = (step & 1) * lanes
+        pair = [memory.load((source + row + at) * lanes, lanes) for at in (0, half)]
+        for at, vector in enumerate(kernel.interleave(*pair)):
+            memory.store((lanes - source + row * 2 + at) * lanes, vector)
+    return lambda row: memory.load((row + rounds % 2 * lanes) * lanes, lanes)
+
+
 def emit(kernel: Kernel, source: Node, across: Run, along: Run) -> None:
     shape, lanes = source.shape, kernel.lanes
+    once = kernel.runs_once and estimate(source.numel) <= _LARGEST_ROLLED
     height, width, side = _length(shape, across), _length(shape, along), _BLOCK * lanes
     others = [1 if axis in across or axis in along else extent for axis, extent in enumerate(shape)]
     tasks = (*others, ceildiv(height, side), ceildiv(width, side))
@@ -100,10 +116,19 @@ def emit(kernel: Kernel, source: Node, across: Run, along: Run) -> None:
             first = kernel.size(block * _BLOCK)
             return kernel.loop(first, (first + _BLOCK).at_most(kernel.size(ceildiv(extent, lanes))))
 
+        def each_lane() -> Iterator[Any]:
+            """Code that runs once takes a loop, and memory, in place of a statement for each."""
+            if once:
+                with kernel.loop(0, lanes, lanes) as lane:
+                    yield lane
+            else:
+                yield from range(lanes)
+
         with squares(block_row, height) as down, squares(block_column, width) as right:
             top, left, vectors = down * lanes, right * lanes, []
+            square = kernel.scratch(widened(source.dtype), 2 * lanes * lanes) if once else None
             with kernel.vector_at(top, height) as row:
-                for lane in range(lanes):
+                for lane in each_lane():
                     column = left + lane
                     column = (
                         column if divides(lanes, width) else column.at_most(kernel.size(width - 1))
@@ -112,11 +137,16 @@ def emit(kernel: Kernel, source: Node, across: Run, along: Run) -> None:
                         shape, tuple(rest), {across: row, along: kernel.index(column, width)}
                     )
                     vectors.append(kernel.value(source, at).spread(lanes))
+                    if square:
+                        square.store(lane * lanes, vectors[-1])
             if kernel.exceeds_cache(source):
                 prefetch(top, left)
+            turned = (
+                _transposed_in(kernel, square) if square else kernel.transpose(vectors).__getitem__
+            )
             with kernel.vector_at(left, width) as column_vector:
-                for lane, vector in enumerate(kernel.transpose(vectors)):
+                for lane in each_lane():
                     is_inside = top + (0 if divides(lanes, height) else lane) < kernel.size(height)
                     with kernel.when(is_inside):
                         runs = {across: kernel.index(top + lane, height), along: column_vector}
-                        kernel.store(stored(rest, runs), vector)
+                        kernel.store(stored(rest, runs), turned(lane))

@@ -1,4 +1,4 @@
-"""Builds fused functions for a target, through the disk cache."""
+"""Finds a graph's compiled code in the disk cache, or builds and stores it."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _NO_PART_IN_CODE = {"__pycache__", "device", "frontends"}
 
 @functools.cache
 def _versions() -> str:
-    """Our own source stands for our version, which an editable install does not change."""
+    """Digests our source, as an editable install changes with no new version number."""
     digest = hashlib.sha256()
     for folder in (
         Path(*sys.modules[f"tvmcast.{name}"].__path__) for name in ("compiler", "passes", "runtime")
@@ -41,8 +41,18 @@ def _versions() -> str:
     return f"{digest.hexdigest()} {tvm.__version__} {torch.__version__}"
 
 
+def key_for(*description: object) -> str:
+    """Names the entry of the code that `description`, which is JSON, gives in these versions."""
+    return hashlib.sha256(json.dumps([_versions(), *description]).encode()).hexdigest()
+
+
+def is_watched() -> bool:
+    """Whether an instrument rules out the cache: it must see the passes, and may skip some."""
+    return bool(tvm.transform.PassContext.current().instruments)
+
+
 def _store(key: str, executable: Executable) -> None:
-    """The host's code holds `prepare`, and for a CPU `main` too."""
+    """Stores linked code. The host's library holds `prepare`, and for a CPU `main` too."""
     host, main = executable.prepare.code, executable.main.code
     if isinstance(host, LinkedCode):
         plans = {
@@ -69,12 +79,10 @@ def _restored(found: Contents) -> Executable:
 def cached(
     description: object, fused: Callable[[], Functions], target: Target, progress: Progress
 ) -> Executable:
-    """`description` is JSON that settles what `fused` gives."""
+    """Builds what `fused` gives, unless it is cached under `description`, which determines it."""
     support.install_thread_pool()
-    key = hashlib.sha256(json.dumps([_versions(), target.key, description]).encode()).hexdigest()
-    # An instrument is there to see the passes, and may skip some.
-    is_watched = bool(tvm.transform.PassContext.current().instruments)
-    if not is_watched and (found := cache.load(key)):
+    key = key_for(target.key, description)
+    if not is_watched() and (found := cache.load(key)):
         # Code that cannot be loaded is built again below, which says why.
         with contextlib.suppress(ArtifactError, OSError):
             executable = (
@@ -85,6 +93,6 @@ def cached(
     progress.start("optimising")
     executable = target.build(fused(), progress)
     metrics.count("compiles")
-    if not is_watched:
+    if not is_watched():
         _store(key, executable)
     return executable
