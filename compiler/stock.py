@@ -138,6 +138,9 @@ def to_tvm(
         raise UnsupportedOpError(f"to_tvm cannot express the size {min(computed)}; make it fixed")
     if interface.layouts:
         raise UnsupportedOpError("to_tvm cannot express a result that depends on strides")
+    if program.functions["main"].plan.blocks:
+        # TVM's VM has no tail calls, so a long loop would overflow the stack.
+        raise UnsupportedOpError("to_tvm cannot express a branch or a loop on values")
     # The caller chooses the instruction set, and LLVM aborts at an instruction that it lacks.
     machine = machine.emulated()
     kernels = {

@@ -15,7 +15,7 @@ from tvmcast.passes.ir.graph import CONTROL, GATES, PARAMETERS, Graph, Node, Ten
 def enter(x: Node) -> Node:
     """`x`, as a body that is one level further in reads it."""
     needs_no_gate = x.op in ops.SOURCES or x in Graph((), (x,)).static_nodes()
-    return x if needs_no_gate else ops.make("enter", [x])
+    return x if needs_no_gate else Node("enter", (x,), x.shape, x.dtype, origin=x.origin)
 
 
 def carried(first: Node, index: int) -> Node:

@@ -224,6 +224,8 @@ class _Autocast:
         return self.narrowed[value]
 
     def visit(self, node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op == "enter":
+            return ops.retyped(node, args)
         if node.op in (*CONTROL, "carried"):
             # Both branches, and every round of a loop, must agree on each dtype.
             return node.with_args(*(ops.cast(x, old.dtype) for x, old in zip(args, node.args)))

@@ -1,14 +1,16 @@
 """Branches and loops on values, against eager."""
 
+import dataclasses
 import itertools
 import os
+import random
 import signal
 import threading
 
 import pytest
 import torch
 import tvm
-from checks import assert_same, needs_emulator
+from checks import SWEEP, assert_same, needs_emulator
 from torch import cond, nn, randn, while_loop
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
@@ -108,6 +110,18 @@ def test_a_policy_and_its_overrides_reach_inside(precision):
         error = (actual - expected).norm() / expected.norm()
         is_exact = x.sum() < 0 and rounds == 0
         assert error < 1e-5 if is_exact else 1e-5 < error < (0.2 if precision == "int4" else 0.02)
+
+
+def test_a_layer_that_rounds_what_enters_a_body_does_not_round_it_for_the_others():
+    class Both(Refiner):
+        def forward(self, x):
+            return cond(x.sum() > 0, lambda: (self.up(x), self.down(x)), lambda: (-x, x + 1))
+
+    model, x = Both(), randn(3, 8).abs()
+    policy = tvmcast.Policy.default("cuda", "float16").override(fp32=["down"])
+    rounded, exact = tvmcast.compile(model, (x,), precision=policy)(x)
+    assert torch.equal(rounded, rounded.half().float())
+    assert_same(exact, model.down(x))
 
 
 def nested(x, table):
@@ -295,3 +309,100 @@ def test_they_are_built_again_from_the_stored_graph(refiner, tmp_path, monkeypat
     compiled.save(tmp_path / "model.tvmcast")
     monkeypatch.setattr("tvmcast.runtime.execution.native.TVM_VERSION", "0.99")
     assert_follows(tvmcast.load(tmp_path / "model.tvmcast"), model, calls())
+
+
+def test_reports_take_them_and_to_tvm_says_that_it_does_not(refiner):
+    model, compiled = refiner
+    assert "fuse kernels" in repr(compiled.passes()) and "up" in compiled.explain()._repr_html_()
+    with pytest.raises(UnsupportedOpError, match="to_tvm cannot express a branch or a loop"):
+        compiled.to_tvm()
+    assert repr(tvmcast.numerics(model, next(calls()), precision="bfloat16"))
+
+
+def test_an_overflow_inside_ends_the_loop_and_names_its_layer():
+    class Growing(Refiner):
+        def forward(self, x):
+            return while_loop(lambda x: x.sum() != 0, lambda x: (self.step(x),), (x,))
+
+    model = Growing()
+    model.step.weight.copy_(100 * torch.eye(8))
+    policy = dataclasses.replace(tvmcast.Policy.default("cuda", "float16"), checks_overflow=True)
+    compiled = tvmcast.compile(model, (torch.zeros(2, 8),), precision=policy)
+    with pytest.raises(OverflowError, match="step"):
+        compiled(torch.full((2, 8), 2.0))
+
+
+@needs_emulator
+def test_a_failed_check_ends_a_loop_on_the_gpu_emulator(schedule_for):
+    def chase(links, rows):
+        last = while_loop(lambda at: at != 1, lambda at: (links[at.view(1)].sum(),), (links[0],))
+        return scan(lambda total, row: (total + row, total * 2), last[0].float(), rows)
+
+    links, rows = torch.tensor([2, 0, 3, 1]), randn(4)
+    compiled = tvmcast.compile(chase, (links, rows), target=schedule_for("cuda:sm_80"))
+    assert_follows(compiled, chase, [(links, rows)])
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(torch.tensor([2, 0, 9, 1]), rows)
+
+
+def test_torch_compile_trains_through_a_branch_with_a_dynamic_batch():
+    model = Refiner().requires_grad_(True)
+
+    def loss(x):
+        return cond(x.sum() > 0, lambda x: model.up(x).tanh(), lambda x: model.down(x), (x,)).sum()
+
+    fast = torch.compile(loss, backend="tvmcast", options={"strict": True}, dynamic=True)
+    for x, layer in ((randn(3, 8).abs(), model.up), (-randn(5, 8).abs(), model.down)):
+        with torch.enable_grad():
+            expected = (layer(x).tanh() if layer is model.up else layer(x)).sum()
+            assert_same(*(torch.autograd.grad(y, layer.weight) for y in (fast(x), expected)))
+
+
+def random_body(seed, depth, known, count):
+    """Its results are views, constants, repeats and operands as often as new values."""
+    chance, known = random.Random(seed), list(known)
+
+    def pick():
+        return known[-1 - min(int(chance.expovariate(0.4)), len(known) - 1)]
+
+    def add_step(a, b, first, second, n):
+        def inner(seed, *given, count=n):
+            return random_body(seed, depth + 1, [*known, *given], count)
+
+        def repeated():
+            start = torch.zeros((), dtype=torch.int64), *(pick() for _ in range(n))
+            rounds = (a[0, 1] > 0.013) * n
+            state = while_loop(
+                lambda i, *_: i < rounds, lambda i, *x: (i + 1, *inner(first, *x)), start
+            )
+            return state[1:]
+
+        def scanned():
+            rows = torch.stack([a, b, a - b])
+            last, stack = scan(lambda x, row: tuple(inner(first, row, x, count=2)), a, rows)
+            return [last, stack[0] - stack[1] + 2 * stack[2]]
+
+        plain = [
+            lambda: [a * 0.5 + b],
+            lambda: [a.flip(1)],
+            lambda: [torch.zeros_like(a)],
+            lambda: [a.sort(1)[0]],
+            lambda: [a.index_copy(1, torch.tensor([n]), b[:, :1] + 1)],
+        ]
+        branch = lambda: cond(a[0, 0] > 0.013, lambda: inner(first), lambda: inner(second))  # noqa: E731
+        known.extend(
+            chance.choice(plain * (depth > 0) + [branch, repeated, scanned] * (2 - depth))()
+        )
+
+    for _ in range(chance.randint(0 if depth else 3, 3)):
+        add_step(pick(), pick(), chance.random(), chance.random(), chance.randint(1, 3))
+    return [pick() for _ in range(count)]
+
+
+@pytest.mark.parametrize("seed", range(40 if SWEEP else 3))
+def test_random_nests_of_them_match_eager(seed):
+    def function(x, y):
+        return random_body(seed, 0, [x, y], 3)
+
+    compiled = tvmcast.compile(function, (randn(3, 4), randn(3, 4)))
+    assert_follows(compiled, function, (randn(2, 3, 4) for _ in range(8)), slack=10)

@@ -364,7 +364,8 @@ def backend(
             if kind != "inference" or not settings.freeze:
                 require_floats(policy, "a graph that reads its weights on every call")
             if policy is not None and is_whole and kind != "backward":
-                policy._report_unmatched(map(origins.origin_of, graph.graph.nodes))
+                graphs = (x.graph for x in graph.modules() if isinstance(x, torch.fx.GraphModule))
+                policy._report_unmatched(origins.origin_of(n) for x in graphs for n in x.nodes)
             context = TracingContext.try_get() if kind != "backward" else None
             found = context and context.fw_metadata
             static = [] if not found else found.static_input_indices

@@ -300,6 +300,20 @@ def test_the_c_example_runs_a_bundle(command, target):
     assert "model.tvmcast has changed" in run(IDS)
 
 
+def test_the_c_example_takes_branches_and_loops(command):
+    def model(ids):
+        def halve(x):
+            return (torch.cond(x.max() > 9, lambda x: x / 2, lambda x: x - 1, (x,)),)
+
+        return torch.while_loop(lambda x: x.max() > 2, halve, (ids.float(),))[0]
+
+    sizes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    tvmcast.compile(model, (torch.from_numpy(IDS),), dynamic_shapes=(sizes,)).save("m.tvmcast")
+    run = c_example(command, is_aarch64=False)
+    for ids, values in (([[20, 4], [0, 8]], [2, -2, -3, -1]), ([[1, 2], [0, 1]], [1, 2, 0, 1])):
+        assert run(np.array(ids)) == "" and np.fromfile("out.raw", "f4").tolist() == values
+
+
 def test_the_c_example_picks_the_function_for_its_sizes(command):
     def model(ids):
         kept = ids[:, : math.floor(ids.shape[1] * 0.7) + 1].float()

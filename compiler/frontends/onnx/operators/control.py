@@ -6,7 +6,7 @@ A branch or a loop is traced as such if its sizes are the same whichever way it 
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,9 +22,9 @@ from tvmcast.compiler.frontends.onnx.values import (
     single_number,
     torch_dtype,
 )
-from tvmcast.compiler.frontends.torch.capture import control_flow
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
 from tvmcast.runtime.errors import CaptureError, UnsupportedOpError
+from tvmcast.runtime.torch_compat.control_flow import cond_op, scan_op, while_loop_op
 from tvmcast.runtime.torch_compat.tracing import detect_fake_mode
 
 _MOST_UNROLLED = 1024
@@ -61,18 +61,6 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
     return list(map(as_tensor, values))
 
 
-def scan(step: Callable[..., list[Tensor]], state: list[Tensor], xs: list[Tensor]) -> list[Tensor]:
-    """`step` takes the state and a row of each of `xs`, and gives the state and rows to stack."""
-    if torch.compiler.is_exporting():
-        return control_flow.scan(step, state, xs)
-    rows = []
-    for given in zip(*xs):
-        results = step(*state, *given)
-        state = results[: len(state)]
-        rows.append(results[len(state) :])
-    return [*state, *map(torch.stack, zip(*rows))]
-
-
 @converts("If")
 def _if(
     condition: Value, *, then_branch: Graph, else_branch: Graph, run: Run, node: Node
@@ -81,7 +69,7 @@ def _if(
         return tuple(run(then_branch if numbers_in(condition)[0] else else_branch, []))
     with as_one_graph(node):
         bodies = (lambda x=x: _tensors(run(x, [])) for x in (then_branch, else_branch))
-        return tuple(control_flow.cond(condition, *bodies))
+        return tuple(cond_op(condition, *bodies, ()))
 
 
 def _stacking_loop(
@@ -89,19 +77,15 @@ def _stacking_loop(
 ) -> list[Tensor]:
     """The number of rounds is a size, so it must be known before the first."""
 
-    def require_going(condition: Value | None) -> None:
-        if going is not None and not single_number(condition):
-            raise Unsupported("it stacks rows until a condition fails")
-
     def step(*values: Tensor) -> list[Tensor]:
         condition, *results = run(body, [values[-1], _TRUE, *values[:-1]])
-        require_going(condition)
+        if going is not None and not (single_number(going) and single_number(condition)):
+            raise Unsupported("it stacks rows until a condition fails")
         return _tensors(results)
 
-    require_going(going)
     if count is None:
-        raise Unsupported("it stacks rows with no end")
-    return scan(step, state, [torch.arange(torch.sym_max(numbers_in(count)[0], 0))])
+        raise Unsupported("it stacks rows with no count")
+    return scan_op(step, state, [torch.arange(torch.sym_max(numbers_in(count)[0], 0))], ())
 
 
 def _plain_loop(
@@ -116,7 +100,7 @@ def _plain_loop(
         return [step + 1, more.reshape(condition.shape), *results]
 
     start = _tensors([Known.of(0), _TRUE if going is None else going])
-    return control_flow.while_loop(goes_on, update, [*start, *state])[2:]
+    return while_loop_op(goes_on, update, [*start, *state], ())[2:]
 
 
 @converts("Loop")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from tvmcast.compiler.frontends.onnx.graph import Node
-from tvmcast.compiler.frontends.onnx.operators.control import scan
 from tvmcast.compiler.frontends.onnx.operators.indexing import reverse_sequence
 from tvmcast.compiler.frontends.onnx.operators.table import converts
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
+from tvmcast.runtime.torch_compat.control_flow import scan_op
 
 _CELLS: dict[tuple[str, ...], Callable[..., tuple[Tensor, ...]]] = {
     ("LSTM", "sigmoid", "tanh", "tanh"): torch.lstm,
@@ -113,7 +113,7 @@ def _recurrent(
             return [torch.where(is_on, *pair) for pair in zip([*new, new[0]], [*old, 0])]
 
         given = [steps @ parameters[0].T + parameters[2], torch.arange(steps.shape[0])]
-        *last, history = scan(step, states, given)
+        *last, history = scan_op(step, states, given, ())
         return [history, *last]
 
     results = []

@@ -80,8 +80,7 @@ def _empty(like: Tensor, *rows: int) -> Tensor:
     return torch.empty((*rows, *like.shape), dtype=like.dtype, device=like.device)
 
 
-def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any] = ()) -> Any:
-    """`torch.cond`, while a model is traced."""
+def _cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any]) -> Any:
     condition = _as_tensor(pred)
     first, second = _traced(lambda: true_fn(*operands)), _traced(lambda: false_fn(*operands))
     _require_alike(first.results, second.results, "the results of two branches")
@@ -89,10 +88,7 @@ def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[An
     return first.rebuilt(run_bodies("cond", [first.marker, second.marker], [condition], 0, likes))
 
 
-def while_loop(
-    cond_fn: Function, body_fn: Function, carried: Sequence[Any], extra: Sequence[Any] = ()
-) -> Any:
-    """`torch.while_loop` on flat values, while a model is traced."""
+def _while_loop(cond_fn: Function, body_fn: Function, carried: Any, extra: Any) -> Any:
     state = list(map(_as_tensor, carried))
     test = _traced(lambda *params: cond_fn(*map(_like, params, carried), *extra), state)
     body = _traced(lambda *params: body_fn(*map(_like, params, carried), *extra), state)
@@ -101,13 +97,7 @@ def while_loop(
     return body.rebuilt(run_bodies("while_loop", markers, state, len(state), likes))
 
 
-def scan(
-    combine_fn: Function,
-    init: Sequence[Tensor],
-    xs: Sequence[Tensor],
-    additional_inputs: Sequence[Any] = (),
-) -> Any:
-    """PyTorch's `scan` on flat values, while a model is traced. There may be no rows."""
+def _scan(combine_fn: Function, init: Any, xs: Any, additional_inputs: Any) -> Any:
     count, length = len(init), xs[0].shape[0]
     if any(x.shape[0] != length for x in xs):
         raise UnsupportedOpError("the tensors that a scan goes over must have one length")
@@ -120,11 +110,4 @@ def scan(
 
 def in_line() -> contextlib.AbstractContextManager[None]:
     """Inside, PyTorch's control flow ops are traced by the functions above."""
-    return control_flow.replaced_by(
-        {
-            "cond": cond,
-            "while_loop": while_loop,
-            "scan": scan,
-            "map_impl": lambda f, xs, extra: scan(f, (), xs, extra),
-        }
-    )
+    return control_flow.replaced_by(_cond, _while_loop, _scan, lambda f, *xs: _scan(f, (), *xs))

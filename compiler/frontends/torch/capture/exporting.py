@@ -163,8 +163,8 @@ def tracing(names: Sequence[str] = (), quantised: Sequence[str] = ()) -> Iterato
         place = own[-1] if own else ""
         raise DependsOnValues(
             "the model's control flow depends on a tensor's values, so it is not one graph"
-            f"{f' ({place})' if place else ''}. Use torch.compile, which splits the graph there, "
-            "or torch.where"
+            f"{f' ({place})' if place else ''}. Use torch.cond, torch.while_loop or torch.where, "
+            "or torch.compile, which splits the graph there"
         ) from error
     except Exception as error:
         if "Quantized" in str(error) or "quantized nyi" in str(error):
