@@ -101,9 +101,9 @@ class Strategy(strategies.DDPStrategy):
             # It would reorder the data, as for several processes.
             trainer._accelerator_connector.use_distributed_sampler = False
         if "transformers" in sys.modules:
-            from tvmcast.huggingface import masks
+            from tvmcast.compiler.frontends.transformers import internals
 
-            masks.leave_unread()
+            internals.leave_masks_unread()
         super().setup(trainer)
         self._resumed_state = None
 

@@ -10,6 +10,7 @@ import torch
 from tvm.ir.transform import Pass
 
 from tvmcast.compiler.backends.target import Target
+from tvmcast.compiler.frontends.torch import widened
 from tvmcast.compiler.frontends.torch.capture.calling import key_of
 from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.frontends.torch.consistency import require_consistent_sizes
@@ -70,6 +71,7 @@ def warn_if_training(model: object, stacklevel: int) -> None:
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = widened.with_values(tensor) if widened.is_widened(tensor) else tensor
     return tensor.detach().cpu().resolve_neg().contiguous()
 
 
@@ -80,7 +82,7 @@ def _dense_copy(tensor: torch.Tensor) -> Constant:
 def weight_of(tensor: torch.Tensor, identity: Identity) -> Weight:
     """A tensor as a weight. It is read where it lies, or else copied only while it is needed."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_neg()
-    if is_plain and tensor.is_cpu and tensor.is_contiguous():
+    if is_plain and tensor.is_cpu and tensor.is_contiguous() and not widened.is_widened(tensor):
         return Weight(identity, Constant(read_address(tensor), tensor))
     return Weight(identity, functools.partial(_dense_copy, tensor))
 

@@ -16,6 +16,7 @@ import torch
 
 from tvmcast._compile import is_onnx
 from tvmcast.cli import tensor_files
+from tvmcast.compiler.frontends.torch import widened
 from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
 from tvmcast.compiler.frontends.transformers import is_pretrained
 from tvmcast.runtime.errors import ArgumentError
@@ -58,19 +59,25 @@ def _takes_no_arguments(function: Callable[..., object]) -> bool:
 
 
 def _pretrained(name: str) -> torch.nn.Module:
-    """In the class that it was saved from, and with no code from its repository."""
+    """Loads a model in the class that it was saved from, with no code from its repository.
+
+    It computes in float32, but its 16-bit matrices stay in their mapped file until they are read.
+    """
     if Path(name).is_file() or not (Path(name).is_dir() or re.fullmatch(_HUB_NAME, name)):
         raise ArgumentError(f"{_EXPECTED}, got {name!r}")
     try:
         import transformers
     except ImportError:
         raise ArgumentError(f"{name} needs transformers; install tvmcast[huggingface]") from None
+    from tvmcast.compiler.frontends.transformers import internals
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind: Any = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        return kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        with internals.converting_with(widened.converted):
+            return kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ArgumentError(f"{_EXPECTED}, and transformers cannot load {name}: {cause}") from error

@@ -18,7 +18,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, recursively_apply, send_to_device
 
 from tvmcast._device import device, sync
-from tvmcast.huggingface import masks
+from tvmcast.compiler.frontends.transformers import internals
 from tvmcast.runtime.core import versions
 from tvmcast.runtime.device import dynamic_sizes, module
 from tvmcast.runtime.errors import ArgumentError
@@ -115,7 +115,7 @@ class Trainer(transformers.Trainer):
             # Accelerate keeps one state for the process, which later arguments have replaced.
             args.__dict__.pop("_setup_devices", None)
         args._setup_devices  # noqa: B018
-        masks.leave_unread()
+        internals.leave_masks_unread()
         super().__init__(model, args, *others, **options)
 
     def _build_accelerator_args(self, **given: Any) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Weight(NamedTuple):
 class _Preparer(CpuRunner):
     """Runs the calls of `prepare` that lead to the `wanted` results, one weight at a time.
 
-    A weight that has to be made is made just before its first call, and dropped after its last.
+    A weight that has to be made is made just before it is read, and dropped for the next one.
     """
 
     def __init__(self, prepare: Function, weights: Sequence[Weight], wanted: Sequence[int]) -> None:
@@ -45,7 +45,6 @@ class _Preparer(CpuRunner):
         self._makers = {at: x for at, x in enumerate(self._sources) if callable(x)}
         self._made: dict[int, Constant] = {}
         self._needed: set[int] = set()
-        self._last_call: dict[int, int] = {}
         live, plan = {len(weights) + at for at in wanted}, prepare.plan
         for number in reversed(range(len(plan.calls))):
             positions, count = plan.calls[number][1], plan.results[number]
@@ -53,20 +52,17 @@ class _Preparer(CpuRunner):
                 live.difference_update(positions[-count:])
                 live.update(positions[:-count])
                 self._needed.add(number)
-                for at in self._makers.keys() & positions:
-                    self._last_call.setdefault(at, number)
 
     def run(self, outputs: Sequence[int]) -> None:
         def around(_: object, name: str, is_before: bool, result: object, *args: int) -> int:
             _, number, *positions = args
             if number not in self._needed:
                 return _SKIP_CALL
-            for at in self._makers.keys() & positions:
-                if is_before and at not in self._made:
+            if absent := (self._makers.keys() & positions) - self._made.keys():
+                self._made = {at: x for at, x in self._made.items() if at in positions}
+                for at in absent:
                     self._made[at] = self._makers[at]()
                     table[at] = self._made[at].address
-                elif not is_before and self._last_call[at] == number:
-                    del self._made[at]
             return 0
 
         is_plain = not self._makers and len(self._needed) == len(self._plan.calls)
@@ -112,6 +108,11 @@ class Executable:
                 places = [at for at, found in enumerate(known) if (found is None) is is_new]
                 arena = Arena([sizes[at] for at in places])
                 made |= {at: Constant(start, arena) for at, start in zip(places, arena.addresses)}
+            # The constants keep the ranges known, or the next build would read every weight.
+            measured = [known[at] or made[at] for at in range(count, len(keys))]
+            made |= {
+                at: Constant(made[at].address, (made[at].owner, measured)) for at in range(count)
+            }
             wanted = [at for at, found in enumerate(known) if found is None]
             outputs = [made[at].address for at in range(len(keys))]
             _Preparer(self.prepare, weights, wanted).run(outputs)

@@ -53,6 +53,8 @@ def test_every_private_name_under_torch_is_checked():
         ("runtime.torch_compat", "torch._C", "_len_torch_dispatch_stack"),
         ("runtime.torch_compat.tracing", "torch._guards", "detect_fake_mode"),
         ("runtime.torch_compat.dispatcher", "torch._dynamo.types", "FrameAction"),
+        ("compiler.frontends.transformers.internals", "transformers.cache_utils", "DummyLayer"),
+        ("compiler.frontends.transformers.internals", "transformers.masking_utils", "is_tracing"),
         ("huggingface.trainer", "transformers.Trainer", "_save_rng_state"),
         ("huggingface.trainer", "accelerate.state.AcceleratorState", "_reset_state"),
     ],

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from transformers import cache_utils
-from transformers.cache_utils import (
-    Cache,
-    DynamicCache,
+from transformers import Cache, DynamicCache, EncoderDecoderCache
+
+from tvmcast.compiler.frontends.transformers.internals import (
+    DummyLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
-    EncoderDecoderCache,
 )
-
 from tvmcast.runtime.generation.cache import CacheSpec, KeyValueCache
 
 _ON_HOST = torch.empty(0, device="cpu")
@@ -35,7 +33,7 @@ def obstacle(cache: Cache) -> str | None:
     for part in (part for part in parts(cache) if part is not None):
         if type(part) is not DynamicCache or part.offloading:
             return f"its cache is a {type(part).__name__}, and not a plain DynamicCache"
-        if others := set(map(type, part.layers)) - {*_GROWING, cache_utils.DummyLayer}:
+        if others := set(map(type, part.layers)) - {*_GROWING, DummyLayer}:
             return f"its cache has a {others.pop().__name__}, which is more than keys and values"
     return None
 

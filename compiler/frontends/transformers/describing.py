@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
-from tvmcast.compiler.frontends.transformers import inputs, positions, rope
+from tvmcast.compiler.frontends.transformers import inputs, internals, positions, rope
 from tvmcast.compiler.frontends.transformers.generators import is_for_speech
 from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation import speech
@@ -50,12 +50,11 @@ def _forced(model: PreTrainedModel) -> list[int | None]:
 
 
 def _speech(model: PreTrainedModel) -> dict[str, Any]:
-    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
     config = model.generation_config
     found = _values(config, *speech.REFUSED, *speech.CHOICES, "no_timestamps_token_id")
     if tokens := getattr(config, "lang_to_id", None):
-        codes = {code: code for code in TO_LANGUAGE_CODE.values()} | TO_LANGUAGE_CODE
+        by_name = internals.whisper_languages()
+        codes = {code: code for code in by_name.values()} | by_name
         named = {name: tokens[f"<|{x}|>"] for name, x in codes.items() if f"<|{x}|>" in tokens}
         found["languages"] = named | tokens
     if tasks := getattr(config, "task_to_id", None):

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
+from tvmcast.compiler.frontends.torch.capture.rehearsal import without_weights
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
 from tvmcast.compiler.frontends.transformers import inputs, rope, steps
 from tvmcast.compiler.frontends.transformers.caches import Layout
@@ -26,7 +27,9 @@ def _layout(model: PreTrainedModel, example: dict[str, torch.Tensor], tokens: st
     if model.config.is_encoder_decoder:
         cache = EncoderDecoderCache(cache, DynamicCache(config=config))
     named = {**example, "cache": cache, "use_cache": True}
-    if isinstance(found := steps.layout_of(model, named, ("cache", tokens), Reads()), str):
+    with without_weights(model):
+        found = steps.layout_of(model, named, ("cache", tokens), Reads())
+    if isinstance(found, str):
         raise CaptureError(f"{type(model).__name__} cannot be compiled as a generator: {found}")
     return found
 

@@ -1,5 +1,6 @@
 """Finds out how a model counts positions by running a few tokens, as no configuration says so."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch
+from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, without_weights
 from tvmcast.runtime.generation.cache import CacheSpec
 
 _COUNT = 3
@@ -24,11 +25,18 @@ def _takes_positions(model: PreTrainedModel) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
+def _last(model: PreTrainedModel, key: str, call: Mapping[str, Any]) -> torch.Tensor:
+    with torch.no_grad():
+        return in_pytorch(model, **{**copy.deepcopy(call), "return_dict": True})[key][:, -1].float()
+
+
 def _agree(model: PreTrainedModel, key: str, *calls: Mapping[str, Any]) -> bool:
     """Whether two calls give the same `key` for their last token, up to rounding."""
-    with torch.no_grad():
-        results = [in_pytorch(model, **{**call, "return_dict": True}) for call in calls]
-    first, second = (result[key][:, -1].float() for result in results)
+    # Mostly they are the same computation, which shows without the weights.
+    with without_weights(model):
+        if torch.equal(*(_last(model, key, call) for call in calls)):
+            return True
+    first, second = (_last(model, key, call) for call in calls)
     return not (first - second).norm() > torch.finfo(model.dtype).eps ** 0.5 * second.norm()
 
 

@@ -4,14 +4,11 @@ Both `compile` and `optimize` trace their steps here. After the model's own argu
 the cache's lengths as size inputs, and its buffers, whose capacity is symbolic.
 """
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, SizeInput, Varying
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
@@ -23,6 +20,7 @@ from tvmcast.compiler.frontends.transformers.caches import (
     obstacle,
     parts,
 )
+from tvmcast.compiler.frontends.transformers.internals import DynamicLayer, with_every_mask
 from tvmcast.runtime.generation.cache import KeyValueCache, windows_of
 from tvmcast.runtime.torch_compat import pytree
 
@@ -87,22 +85,6 @@ class _CrossLayer(DynamicLayer):
         return self.keys.shape[2] if self.keys is not None else 0
 
 
-@contextlib.contextmanager
-def _with_every_mask() -> Iterator[None]:
-    """A trace keeps every mask, but only after comparing sizes, which it would then assume."""
-    stock = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
-    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = lambda *args, **kwargs: stock(
-        *args, **kwargs | {"allow_is_causal_skip": False}
-    )
-    try:
-        yield
-    finally:
-        # What was set is an override, and one that stayed would look like a change to the model.
-        del ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
-        if ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is not stock:
-            ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = stock
-
-
 def traced_step(
     forward: Callable[..., object],
     layout: Layout,
@@ -133,7 +115,7 @@ def traced_step(
             cross.layers[number].update(*pair)
         cache.self_attention_cache, cache.cross_attention_cache = own, cross
         cache.is_updated = {at: is_filled(layer) for at, layer in enumerate(cross.layers)}
-    with _with_every_mask():
+    with with_every_mask():
         result = forward(**named, **{names[0]: cache})
     result = pytree.tree_map(
         lambda x: tvmcast_lengths[0] if x is cache else x, result, is_leaf=lambda x: x is cache
