@@ -46,6 +46,8 @@ _FORMULAS = {
     **{f"OpaqueUnaryFn_{name}": name for name in ("exp", "log", "log2", "sqrt")},
 }
 _names: ContextVar[Mapping[str, str]] = ContextVar("names", default={})  # noqa: B039 (never written)
+_sizes: ContextVar[dict[sympy.Expr, Size]] = ContextVar("sizes")
+"""Those that have been translated under these names."""
 
 
 class Unsupported(Exception):
@@ -55,11 +57,12 @@ class Unsupported(Exception):
 @contextlib.contextmanager
 def named(names: Mapping[str, str]) -> Iterator[None]:
     """Inside, PyTorch's symbols take these names."""
-    token = _names.set(names)
+    token, earlier = _names.set(names), _sizes.set({})
     try:
         yield
     finally:
         _names.reset(token)
+        _sizes.reset(earlier)
 
 
 @contextlib.contextmanager
@@ -181,7 +184,12 @@ def from_sympy(expr: sympy.Expr) -> Size:
 
 
 def size_of(value: int | torch.SymInt) -> Size:
-    return from_sympy(value.node.expr) if isinstance(value, torch.SymInt) else int(value)
+    if not isinstance(value, torch.SymInt):
+        return int(value)
+    expr, known = value.node.expr, _sizes.get({})
+    if expr not in known:
+        known[expr] = from_sympy(expr)
+    return known[expr]
 
 
 def margin(condition: sympy.Basic) -> Size:

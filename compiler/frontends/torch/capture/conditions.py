@@ -190,8 +190,9 @@ def _excluding(small: Mapping[str, int], names: Iterable[str]) -> tuple[str, Siz
 
 
 def _bounds(graph: Graph) -> Iterator[Condition]:
+    is_in_bounds = functools.cache(lambda margin: at_least(margin, 1))
     for node in graph.nodes():
-        margins = [size + 1 for size in node.shape]
+        margins = [size + 1 for size in node.shape if not isinstance(size, int)]
         if node.op in ("slice", "window"):
             axis, attrs = node.attrs["axis"], node.attrs
             extent, count = node.args[0].shape[axis], node.shape[axis]
@@ -201,7 +202,7 @@ def _bounds(graph: Graph) -> Iterator[Condition]:
                 last = (node.shape[axis + 1] - 1) * attrs["dilation"]
                 margins.append(fits_in(extent, last, count, attrs["stride"]))
         for margin in margins:
-            if not isinstance(margin, int) and not at_least(margin, 1):
+            if not isinstance(margin, int) and not is_in_bounds(margin):
                 text = f"{margin} > 0, which keeps {node.origin.portable()} in bounds"
                 yield Condition(text, margin)
 

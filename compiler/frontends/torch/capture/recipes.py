@@ -2,20 +2,52 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.immutable_collections import immutable_list
 
 from tvmcast.runtime.torch_compat import OpOverload, declaration, storage_id
 from tvmcast.runtime.torch_compat.tracer import Metadata
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONSTANTS = {int, bool, str, type(None), type(...)}
+_SETTINGS = {torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
 class Unrepeatable(Exception):
     """The call has to be traced each time."""
+
+
+def metadata_key(tensor: torch.Tensor) -> Hashable:
+    if not (metadata := Metadata.of(tensor)):
+        raise Unrepeatable
+    shape, strides, offset, *rest = metadata
+    sizes = (*shape, *strides, offset)
+    return *(x if isinstance(x, int) else x.node.expr for x in sizes), *rest
+
+
+def call_key(
+    value: Any, operands: list[torch.Tensor], tensor_key: Callable[[torch.Tensor], Hashable]
+) -> Hashable:
+    """Equal for arguments that no op can tell apart. Adds each new tensor to `operands`."""
+    kind = type(value)
+    if kind in _CONSTANTS or kind in _SETTINGS:
+        return kind, value
+    if isinstance(value, torch.Tensor):
+        at = next((at for at, x in enumerate(operands) if x is value), len(operands))
+        operands[at : at + 1] = [value]
+        return tensor_key(value), at
+    if kind in (tuple, list, torch.Size, immutable_list):
+        return kind, *[call_key(item, operands, tensor_key) for item in value]
+    if kind is slice:
+        return kind, call_key((value.start, value.stop, value.step), operands, tensor_key)
+    if kind is float or kind in SYMBOLIC:
+        # As text, 0.0 is not -0.0.
+        return kind, repr(value) if kind is float else value.node.expr
+    raise Unrepeatable
 
 
 class Step(NamedTuple):

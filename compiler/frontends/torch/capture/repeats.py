@@ -21,10 +21,11 @@ import torch
 from torch.fx import Node
 
 from tvmcast.compiler.frontends.torch.capture.recipes import (
-    SYMBOLIC,
     Recipe,
     Unrepeatable,
+    call_key,
     changes_metadata,
+    metadata_key,
     recipe_of,
 )
 from tvmcast.runtime.core.origin import is_users_file
@@ -42,8 +43,6 @@ _RUN = torch.fx.node.has_side_effect(torch.ops.tvmcast.repeated_calls.default)
 _RESULT = torch.ops.tvmcast.repeated_result.default
 REPEATS = "tvmcast_repeats"
 """Marks a node whose op came earlier too, on operands of the same metadata."""
-_CONSTANTS = (int, bool, str, type(None), type(...))
-_SETTINGS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 @dataclass(eq=False)
@@ -78,10 +77,6 @@ class _Repeat(NamedTuple):
 def _formatted(lines: tuple[tuple[CodeType, int], ...]) -> str:
     frames = [traceback.FrameSummary(code.co_filename, at, code.co_name) for code, at in lines]
     return "".join(traceback.format_list(frames)).strip()
-
-
-def _expression(size: Any) -> Hashable:
-    return size.node.expr if isinstance(size, SYMBOLIC) else size
 
 
 def _is_pytorchs(function: object) -> bool:
@@ -122,29 +117,9 @@ class Repeats:
 
     def _type_of(self, tensor: torch.Tensor) -> int:
         if (known := self._known(tensor)).type is None:
-            if not (metadata := Metadata.of(tensor)):
-                raise Unrepeatable
-            shape, strides, offset, *rest = metadata
-            key = (*map(_expression, (*shape, *strides, offset)), *rest)
+            key = metadata_key(tensor)
             known.type = self._type_numbers.setdefault(key, len(self._type_numbers))
         return known.type
-
-    def _key(self, value: Any, operands: list[torch.Tensor]) -> Hashable:
-        kind = type(value)
-        if kind in _CONSTANTS or kind in _SETTINGS:
-            return kind, value
-        if isinstance(value, torch.Tensor):
-            at = next((at for at, x in enumerate(operands) if x is value), len(operands))
-            operands[at : at + 1] = [value]
-            return self._type_of(value), at
-        if kind in (tuple, list, torch.Size):
-            return kind, *[self._key(item, operands) for item in value]
-        if kind is slice:
-            return kind, self._key((value.start, value.stop, value.step), operands)
-        if kind is float or kind in SYMBOLIC:
-            # As text, 0.0 is not -0.0.
-            return kind, repr(value) if kind is float else value.node.expr
-        raise Unrepeatable
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls `function`, or gives what it would have given."""
@@ -153,7 +128,8 @@ class Repeats:
         operands: list[torch.Tensor] = []
         nodes = None
         with without_function_modes(), contextlib.suppress(Unrepeatable):
-            key = function, self._key((args, *kwargs.items()), operands), torch.get_default_dtype()
+            arguments = call_key((args, *kwargs.items()), operands, self._type_of)
+            key = function, arguments, torch.get_default_dtype()
             if known := self._recipes.get(key):
                 return self._repeat(*known, operands)
             if key not in self._recipes:

@@ -1,11 +1,12 @@
 """Finds which simpler ops PyTorch would do an op with."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from tvmcast.compiler.frontends.torch.capture.recipes import Unrepeatable, call_key, metadata_key
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
 from tvmcast.runtime.device import complex_formulas
 from tvmcast.runtime.torch_compat import (
@@ -94,6 +95,24 @@ def record(
             raise Unsupported("it needs a fixed size where dynamic_shapes has a symbolic one")
         return recorder.steps, result
     raise Unsupported(reason)
+
+
+class Recordings:
+    """Records each distinct decomposition once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Any, list[Step], Any]] = {}
+
+    def of(self, op: OpOverload, operands: Any, is_complex: bool) -> tuple[Any, list[Step], Any]:
+        """The (args, kwargs) that were recorded in place of these, the steps, and the result."""
+        args, kwargs = operands
+        try:
+            key = op, is_complex, call_key((args, *kwargs.items()), [], metadata_key)
+        except Unrepeatable:
+            return operands, *record(op, args, kwargs, is_complex)
+        if key not in self._known:
+            self._known[key] = operands, *record(op, args, kwargs, is_complex)
+        return self._known[key]
 
 
 def real_value(tensor: torch.Tensor) -> torch.Tensor:

@@ -63,27 +63,41 @@ def _keywords(function: Lowering | None) -> frozenset[str]:
     return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
 
 
+@functools.cache
+def _parameters(op: OpOverload) -> list[tuple[str, Any, bool]]:
+    return [(x.name, x.default_value, x.kwarg_only) for x in declaration(op).arguments]
+
+
 def _bind(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """All of an op's positional and keyword-only arguments, with defaults."""
     positional, keywords = [], {}
-    for at, parameter in enumerate(declaration(op).arguments):
-        value = args[at] if at < len(args) else kwargs.get(parameter.name, parameter.default_value)
-        if parameter.kwarg_only:
-            keywords[parameter.name] = value
+    for at, (name, default, is_keyword) in enumerate(_parameters(op)):
+        value = args[at] if at < len(args) else kwargs.get(name, default)
+        if is_keyword:
+            keywords[name] = value
         else:
             positional.append(value)
     return positional, keywords
 
 
+def _leaves(value: object) -> list[Any]:
+    """As `pytree.tree_leaves`, which would take a third of the lowering's time."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, tuple | list) or isinstance(value, torch.Size):
+        return [value]
+    return [leaf for item in value for leaf in _leaves(item)]
+
+
 def _tensors(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _present(values: object, out: object) -> list[Any]:
     """`values`, without those for which the op returns None, as backward ops do."""
-    given, traced = pytree.tree_leaves(values), pytree.tree_leaves(out)
+    given, traced = _leaves(values), _leaves(out)
     if len(given) != len(traced):
         return given
     return [value for value, result in zip(given, traced) if result is not None]
@@ -111,7 +125,7 @@ class _Lowerer:
         """The seed of the op that is being lowered, if the graph gives it one."""
         self.guards_overflow = False
         self._seeds = itertools.count(1)
-        self._depth = 0
+        self._depth, self._decompositions = 0, decomposition.Recordings()
 
     def use_seed(self, seed: Node | None) -> None:
         self.op_seed = seed
@@ -185,7 +199,7 @@ class _Lowerer:
                 is_transparent = marks and origins.is_transparent(op)
                 values = self._decompose(op, traced, lowered, origin, is_transparent)
                 marks = marks and not is_transparent
-            leaves = pytree.tree_leaves(lowered)
+            leaves = _leaves(lowered)
             floats = [x for x in leaves if isinstance(x, Node) and x.dtype in FLOATS]
             floats = floats[1:] if origin.op == "type_as" else floats
             finished = []
@@ -199,6 +213,8 @@ class _Lowerer:
                 else:
                     node = ops.cast(node, dtype)
                 finished.append(node)
+        if isinstance(out, torch.Tensor):
+            return finished[0]
         remaining = iter(finished)
         return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), out)
 
@@ -247,8 +263,8 @@ class _Lowerer:
     ) -> Any:
         if self._depth >= _MOST_NESTED:
             raise Unsupported("")
-        steps, out = decomposition.record(op, traced[0], traced[1], is_complex)
-        pairs = zip(pytree.tree_leaves(traced), pytree.tree_leaves(lowered))
+        traced, steps, out = self._decompositions.of(op, traced, is_complex)
+        pairs = zip(_leaves(traced), _leaves(lowered))
         known = {id(tensor): node for tensor, node in pairs if isinstance(tensor, torch.Tensor)}
 
         def lookup(value: Any) -> Any:
@@ -266,11 +282,11 @@ class _Lowerer:
                     nodes = self.call(inner, inner_traced, operands, result, place, marks)
                 except Unsupported as error:
                     raise Unsupported(str(error) or f"it needs {inner}") from None
-                made = (n for n in pytree.tree_leaves(nodes) if isinstance(n, Node | Complex))
+                made = (n for n in _leaves(nodes) if isinstance(n, Node | Complex))
                 known.update(zip(map(id, _tensors(result)), made))
         finally:
             self._depth -= 1
-        return [lookup(leaf) for leaf in pytree.tree_leaves(out)]
+        return [lookup(leaf) for leaf in _leaves(out)]
 
 
 def _report(failures: list[tuple[str, str, Origin]]) -> str:

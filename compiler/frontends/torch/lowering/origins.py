@@ -1,5 +1,6 @@
 """Reads each op's name, module and source line from what tracing recorded."""
 
+import functools
 import re
 from typing import Any
 
@@ -67,15 +68,23 @@ def _module_path(traced: str) -> str:
     return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
 
 
+@functools.lru_cache(maxsize=4096)
+def _place(stack_trace: str) -> tuple[str, int, bool]:
+    """The model's innermost file and line, and whether any of its lines has autocast off."""
+    own = [(file, int(line)) for file, line in _FRAME.findall(stack_trace) if is_users_file(file)]
+    file, line = own[-1] if own else ("", 0)
+    return file, line, any(regions.is_in_exempt_block(*frame) for frame in own)
+
+
 def origin_of(node: torch.fx.Node) -> Origin:
     name = _as_called(node) or op_name(node.target)
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     module = _module_path([path for path, _ in stack.values()][-1]) if stack else ""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [(file, int(line)) for file, line in frames if is_users_file(file)]
-    file, line = own[-1] if own else ("", 0)
+    file, line, is_in_exempt_block = _place(node.meta.get("stack_trace") or "")
     name += "_" * _was_in_place(node, name)
-    return Origin(name, module, file, line, node.name, regions.is_exempt(node, own))
+    return Origin(
+        name, module, file, line, node.name, is_in_exempt_block or regions.is_marked(node)
+    )
 
 
 def inner_origin(outer: Origin, op: object, number: int) -> Origin:

@@ -4,7 +4,6 @@ import ast
 import copy
 import functools
 import linecache
-from collections.abc import Iterable
 
 import torch
 
@@ -79,13 +78,16 @@ def _exempt_lines(source: str) -> list[range]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_in_exempt_block(file: str, line: int) -> bool:
-    source = "".join(linecache.getlines(file))
-    return "autocast" in source and any(line in lines for lines in _exempt_lines(source))
+def is_in_exempt_block(file: str, line: int) -> bool:
+    """Whether a `with` statement around this line turns autocast off.
+
+    Hugging Face's `maybe_autocast` does nothing while autocast is off, as it is in a trace.
+    """
+    lines = linecache.getlines(file)
+    before = "".join(lines[:line])
+    is_worth_parsing = "autocast" in before and "enabled" in before
+    return is_worth_parsing and any(line in block for block in _exempt_lines("".join(lines)))
 
 
-def is_exempt(node: torch.fx.Node, frames: Iterable[tuple[str, int]]) -> bool:
-    """Hugging Face's `maybe_autocast` does nothing while autocast is off, as it is in a trace. So
-    the `with` statements around the model's own `frames` count too."""
-    is_marked = node.meta.get("custom", {}).get(_MARK, False)
-    return is_marked or any(_is_in_exempt_block(*frame) for frame in frames)
+def is_marked(node: torch.fx.Node) -> bool:
+    return bool(node.meta.get("custom", {}).get(_MARK))
