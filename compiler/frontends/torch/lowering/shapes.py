@@ -72,19 +72,19 @@ def _select(call: Call, x: Node, dim: int, index: Size | Node) -> Node:
     return ops.narrow(x, dim, _position(index, x.shape[dim]), 1)
 
 
-def _pieces(x: Node, dim: int, lengths: Sequence[Size]) -> list[Node]:
+def _consecutive_slices(x: Node, dim: int, lengths: Sequence[Size]) -> list[Node]:
     return [ops.narrow(x, dim, sum(lengths[:at]), length) for at, length in enumerate(lengths)]
 
 
 @lowers("split.Tensor split.sizes split_copy split_with_sizes split_with_sizes_copy chunk")
 @lowers("unsafe_split unsafe_split_with_sizes unsafe_chunk")
 def _split(call: Call, x: Node, _: object, dim: int) -> list[Node]:
-    return _pieces(x, dim, [shape[dim] for shape in call.shapes])
+    return _consecutive_slices(x, dim, [shape[dim] for shape in call.shapes])
 
 
 @lowers("unbind.int unbind_copy.int")
 def _unbind(call: Call, x: Node, dim: int) -> list[Node]:
-    return _pieces(x, dim, [1] * len(call.shapes))
+    return _consecutive_slices(x, dim, [1] * len(call.shapes))
 
 
 @lowers("cat concat concatenate prims::cat")
@@ -118,7 +118,7 @@ def _roll(call: Call, x: Node, shifts: list[Size], dims: list[int]) -> Node:
     for shift, dim in zip(shifts, dims):
         moved = shift % x.shape[dim]
         if moved != 0:
-            x = ops.concat(_pieces(x, dim, [x.shape[dim] - moved, moved])[::-1], dim)
+            x = ops.concat(_consecutive_slices(x, dim, [x.shape[dim] - moved, moved])[::-1], dim)
     return x
 
 
@@ -186,7 +186,7 @@ def _triangle(call: Call, x: Node, diagonal: Size) -> Node:
 
 def _splice(x: Node, part: Node, axis: int, start: Size) -> Node:
     length = part.shape[axis]
-    front, _, back = _pieces(x, axis, [start, length, x.shape[axis] - start - length])
+    front, _, back = _consecutive_slices(x, axis, [start, length, x.shape[axis] - start - length])
     return ops.concat([piece for piece in (front, part, back) if 0 not in piece.shape], axis)
 
 
