@@ -70,7 +70,7 @@ def _after_users_pass(step: Pass, before: Functions) -> Functions:
 
 
 def _after(step: Transform | Pass, before: Functions) -> Functions:
-    """Relax is slow to write, so a step of ours runs as a TVM pass only for an instrument."""
+    """Runs one step. Relax is slow to write, so ours run as TVM passes only for an instrument."""
     if not isinstance(step, Transform):
         return _after_users_pass(step, before)
     if tvm.transform.PassContext.current().instruments:

@@ -82,7 +82,7 @@ class _KernelOnTensors(Kernel):
 def _parameters(
     graph: Graph, inputs: Sequence[TensorSpec], sizes: Sizes
 ) -> tuple[list[relax.Var], dict[Size, tirx.Var]]:
-    """Relax binds only a size that is a whole extent, so any other is worked out from one."""
+    """Declares the parameters, and derives each size from a whole extent, as Relax needs."""
     specs = [*inputs, *(TensorSpec("", x.shape, x.dtype) for x in graph.params[len(inputs) :])]
     extents = {size for spec in specs for size in spec.shape if not isinstance(size, int)}
     given: dict[Size, tirx.Var] = {size: tirx.Var(str(size), "int64") for size in extents}

@@ -137,7 +137,7 @@ class Explanation:
         )
 
     def _likeness(self, item: _Module | Decision) -> object:
-        """Numbered modules that were given the same decisions are drawn once."""
+        """A key that is equal for numbered modules with the same decisions, drawn once."""
         if not isinstance(item, _Module) or not item.name.isdigit():
             return id(item)
         return [(d.origin.op, d.origin.line, self._kind(d)) for d in item.decisions()]

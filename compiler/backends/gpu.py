@@ -77,8 +77,7 @@ def prelude(suffix: str) -> str:
 
 @contextlib.contextmanager
 def callbacks(**functions: Callable[..., object]) -> Iterator[None]:
-    """TVM's code generators are steered by global callbacks and an environment variable. Without
-    that, they would hand the code to a driver where there is one."""
+    """Steers TVM's code generators, which would otherwise hand the code to a driver."""
     variable = "TVM_COMPILE_FORCE_FALLBACK"
     with _lock, contextlib.ExitStack() as restore:
         if variable not in os.environ:

@@ -81,7 +81,7 @@ def _origin(record: str) -> Origin:
 
 
 def _typed(expr: ir.Expr, ty: ir.Type) -> ir.Expr:
-    """What `Normalize` would do, without inferring each binding again."""
+    """Sets an expression's type, which spares `Normalize` from inferring each binding again."""
     relax.expr._update_type(expr, ty)
     return expr
 
@@ -279,7 +279,7 @@ def _read_types(ty: ir.Type) -> list[TensorType]:
 
 
 def _read_origin(expr: ir.Expr, args: Sequence[Node]) -> Origin:
-    """What another pass has made belongs to the op of its first operand."""
+    """The origin in the span. What another pass has made takes its first operand's."""
     name = str(expr.span.source_name.name) if expr.span and expr.span.source_name else ""
     return _origin(name) if name.startswith('["') else args[0].origin if args else Origin()
 
@@ -342,7 +342,7 @@ class _Reader:
             return stock_ops.constant(expr)
         args = tuple(self._value(arg) for arg in expr.args if not isinstance(arg, relax.ShapeExpr))
         origin = _read_origin(expr, [x for x in args if isinstance(x, Node)])
-        name = str(expr.op.name_hint) if isinstance(expr.op, ir.GlobalVar) else None
+        name = str(expr.op.name_hint) if isinstance(expr.op, ir.GlobalVar) else ""
         if name not in self._loops:
             return _read_call(expr, args, origin)
         with coming_from(origin):

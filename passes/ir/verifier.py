@@ -11,7 +11,7 @@ from tvmcast.runtime.errors import PassError
 
 
 def _differ(left: Size, right: Size) -> bool:
-    """Symbolic sizes that PyTorch knows to be equal may be spelled differently."""
+    """Whether two sizes surely differ. Equal symbolic ones may be spelled differently."""
     return isinstance(left, int) and isinstance(right, int) and left != right
 
 

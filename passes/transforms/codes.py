@@ -66,7 +66,7 @@ def _largest(x: Node) -> Node:
 
 
 def _rounded(x: Node, low: ops.Operand, high: ops.Operand) -> Node:
-    """Also gives NaN a value, since converting it to an integer is undefined."""
+    """Rounds to a code. NaN gets a value too, since converting it to an integer is undefined."""
     nearest = apply("round", x)
     return apply("minimum", ops.where(apply("lt", low, nearest), nearest, low), high)
 

@@ -43,7 +43,7 @@ def _follow_first(node: Node) -> Node | None:
 
 
 def _reshape_before_permute(node: Node) -> Node | None:
-    """Possible when the axes that the reshape merges are neighbours before the permute too."""
+    """Moves a reshape before a permute, if the axes that it merges are neighbours there too."""
     source = node.args[0]
     if source.op != "permute":
         return None
@@ -80,7 +80,7 @@ def choose_layouts(graph: Graph) -> Graph:
         return depths[node]
 
     def follow_latest(node: Node) -> Node | None:
-        """The operand computed last decides, so that the op can fuse into its producer."""
+        """Takes the layout of the operand computed last, so that the op fuses into that."""
         whole = [arg for arg in node.args if node.op == "concat" or arg.shape == node.shape]
         latest = max(whole, key=depth, default=None)
         if latest is None or latest.op != "permute" or depth(latest) < 0:

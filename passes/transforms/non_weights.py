@@ -86,7 +86,7 @@ class Flows:
         return found
 
     def _angles(self) -> set[Node]:
-        """A layer counts only if it makes nothing but angles, so `x + sin(x)` leaves it alone."""
+        """The values that lead to sin or cos. A layer counts only if it makes nothing else."""
         only = self._ending_in(lambda _, x: x.op in _PERIODIC, lambda x: not _is_layer(x))
         learned: set[Node] = set()
         for node in self._nodes:

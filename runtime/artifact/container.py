@@ -87,7 +87,7 @@ def write(
     sections: Mapping[str, Chunks],
     is_cached: bool = False,
 ) -> None:
-    """Either the whole new file is at `path` afterwards, or whatever was there before."""
+    """Writes the file atomically: `path` has all of it afterwards, or what it had before."""
     parts = chunks(manifest, sections)
     with atomic.replacing(path, is_cached=is_cached) as partial, partial.open("wb") as file:
         file.writelines(parts)

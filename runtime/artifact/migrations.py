@@ -18,7 +18,7 @@ def _size(encoded: Any) -> symbolic.Size:
 
 
 def _bounds(graph: Document) -> list[Document]:
-    """Version 1 let a size be 0 or 1 without checking that its graph stays inside its tensors."""
+    """The conditions that keep a version 1 graph inside its tensors at sizes of 0 and 1."""
     shapes = [list(map(_size, node["shape"])) for node in graph["nodes"]]
     margins = [size + 1 for shape in shapes for size in shape]
     for node, shape in zip(graph["nodes"], shapes):
@@ -55,7 +55,7 @@ def _from_version_1(manifest: Document, sections: Mapping[str, memoryview]) -> D
 
 
 def _with_no_blocks(function: Document) -> Document:
-    """Before version 3, a plan had no branches or loops."""
+    """Adds the empty `blocks` that a plan from before version 3 lacks."""
     return {**function, "plan": {**function["plan"], "blocks": []}}
 
 

@@ -20,7 +20,7 @@ class Tensor(NamedTuple):
 
 
 def chunks(tensors: Mapping[str, Tensor]) -> list[bytes | memoryview]:
-    """The format allows no gaps, so the tensors that keep the next one aligned come first."""
+    """The file's bytes in order. It allows no gaps, so tensors that keep alignment come first."""
     names = sorted(tensors, key=lambda name: -math.gcd(len(tensors[name].data), _ALIGNMENT))
     header, end = {}, 0
     for name in names:

@@ -115,7 +115,7 @@ def scalar(value: object, dtype: str) -> Held:
 
 
 class Loop(NamedTuple):
-    """As ONNX defines it. Its inputs are a count, a condition, and the values that it carries."""
+    """An ONNX Loop between pieces. It takes a count, a condition, and the values it carries."""
 
     inputs: Sequence[str]
     outputs: Sequence[str]

@@ -406,3 +406,17 @@ def test_random_nests_of_them_match_eager(seed):
 
     compiled = tvmcast.compile(function, (randn(3, 4), randn(3, 4)))
     assert_follows(compiled, function, (randn(2, 3, 4) for _ in range(8)), slack=10)
+
+
+def test_each_of_several_like_layers_keeps_its_own_branches_and_loops():
+    class Stack(nn.Module):
+        def forward(self, x, rounds):
+            for layer in self.layers:
+                x = layer(x, rounds)[1]
+            return x
+
+    model = Stack().eval()
+    model.layers = nn.ModuleList(Refiner() for _ in range(4)).eval()
+    compiled = tvmcast.compile(model, next(calls()), dynamic_shapes=BATCH)
+    assert_follows(compiled, model, calls(), slack=4)
+    assert "layers.3.step" in {op.origin.module for op in compiled.explain().ops}

@@ -64,7 +64,7 @@ def sizes_in(inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> dict[s
 
 
 def filled(shape: Sequence[int], dtype: str, sizes: Shape, value: int = 0) -> Held:
-    """It takes no memory."""
+    """A made-up input that has one value everywhere, and takes no memory."""
     values = np.broadcast_to(np.array(value, arrays.numpy_dtype(dtype)), shape)
     return Held(Array(values, dtype), sizes)
 

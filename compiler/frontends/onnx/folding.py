@@ -38,7 +38,7 @@ def _require_small(shape: Sequence[Any]) -> None:
 
 
 def _exact(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Symbolic floats are not rounded to float32, which matters after a factor such as 0.7."""
+    """Folds `function`, unless a symbolic float would miss rounding to float32, as at 0.7 * n."""
 
     def apply(*numbers: Any) -> Any:
         rounds = any(isinstance(x, float) and x * _SHORT_FRACTION % 1 for x in numbers)

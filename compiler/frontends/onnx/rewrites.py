@@ -202,7 +202,7 @@ def _with_nibbles_widened(graph: Graph) -> Graph:
 
 
 def simplified(graph: Graph) -> Graph:
-    """With its layers found again, and without what no output needs."""
+    """The graph with its layers found again, and without what no output needs."""
     graph = _with_nibbles_widened(spelled_out(graph))
     finder, nodes = _Finder(graph), []
     for node in graph.nodes:

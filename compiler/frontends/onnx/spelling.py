@@ -11,7 +11,7 @@ Constants = dict[str, np.ndarray]
 
 
 def _non_zero(node: Node, _: Constants) -> list[Node]:
-    """Counting comes first, since the count is the size of the result."""
+    """Spells NonZero as a count, which is the size of the result, and then the positions."""
     count = f"nonzeros in {node.inputs[0]}"
     return [
         Node("tvmcast.CountNonZero", node.name, node.inputs, [count]),
@@ -28,7 +28,7 @@ def _compress(node: Node, constants: Constants) -> list[Node]:
 
 
 def _scan(node: Node, constants: Constants) -> list[Node]:
-    """As a loop whose body first takes its row of each scanned input."""
+    """Spells Scan as a Loop whose body first takes its row of each scanned input."""
     if node.opset < 9 or not {"body", "num_scan_inputs"} <= node.attrs.keys():
         return [replace(node, op="Scan before opset 9")]
     body, states = node.attrs["body"], len(node.inputs) - node.attrs["num_scan_inputs"]

@@ -98,7 +98,7 @@ class Hip(Vendor):
     structures: ClassVar = {"hipKernelNodeParams": _KernelNode, "hipDeviceProp_tR0600": _Properties}
 
     def start(self) -> None:
-        """HIP starts at its first call, and this one has the clearest error."""
+        """Starts HIP, with the call that has the clearest error."""
         self.made("count")
 
     def libraries(self) -> list[str | Path]:

@@ -100,7 +100,7 @@ class Launches:
         gpu.release_with(self, "drop_instance", self._instance)
 
     def _as_graph(self, stream: int, values: np.ndarray) -> None:
-        """Only the nodes whose tensors have moved are changed."""
+        """Launches all as one graph, after updating the nodes whose tensors have moved."""
         if not self._instance:
             self._build_graph()
         else:

@@ -13,7 +13,7 @@ _SPARE = 8
 
 
 class Block:
-    """One that only a single `stream` will use comes from PyTorch's allocator, if that is there."""
+    """Memory on a GPU. For a single `stream`, it comes from PyTorch's allocator if possible."""
 
     def __init__(self, gpu: Gpu, nbytes: int, stream: int | None = None) -> None:
         self.gpu, self.nbytes = gpu, nbytes
@@ -54,7 +54,7 @@ _idle: dict[tuple[Gpu, int], list[Block]] = defaultdict(list)
 
 @contextlib.contextmanager
 def scratch(gpu: Gpu, stream: int, nbytes: int, is_captured: bool) -> Iterator[Block]:
-    """A caller's graph keeps its addresses, so it gets a block from its own pool."""
+    """Lends a block. A caller's graph keeps its addresses, so it gets one from its own pool."""
     if is_captured:
         yield Block(gpu, nbytes, stream)
         return

@@ -42,7 +42,7 @@ class GpuTensor:
 
     @classmethod
     def from_dlpack(cls, value: Any, gpu: driver.Gpu) -> Self:
-        """Its library makes the caller's stream wait for it."""
+        """Takes another library's tensor, for which the caller's stream then waits."""
         stream = gpu.callers_stream()
         named = stream or (_CUDA_DEFAULT_STREAM if gpu.kind == "cuda" else 0)
         return cls(*dlpack.unpacked(value.__dlpack__(stream=named)), gpu, stream)

@@ -68,14 +68,14 @@ def _if(
     if isinstance(condition, Known) or node.is_cut or not torch.compiler.is_exporting():
         return tuple(run(then_branch if numbers_in(condition)[0] else else_branch, []))
     with as_one_graph(node):
-        bodies = (lambda x=x: _tensors(run(x, [])) for x in (then_branch, else_branch))
-        return tuple(cond_op(condition, *bodies, ()))
+        first, second = (lambda x=x: _tensors(run(x, [])) for x in (then_branch, else_branch))
+        return tuple(cond_op(condition, first, second, ()))
 
 
 def _stacking_loop(
     count: Value | None, going: Value | None, state: list[Tensor], body: Graph, run: Run
 ) -> list[Tensor]:
-    """The number of rounds is a size, so it must be known before the first."""
+    """Traces a loop that stacks rows as a scan, which needs its number of rounds beforehand."""
 
     def step(*values: Tensor) -> list[Tensor]:
         condition, *results = run(body, [values[-1], _TRUE, *values[:-1]])
@@ -100,7 +100,7 @@ def _plain_loop(
         return [step + 1, more.reshape(condition.shape), *results]
 
     start = _tensors([Known.of(0), _TRUE if going is None else going])
-    return while_loop_op(goes_on, update, [*start, *state], ())[2:]
+    return while_loop_op(goes_on, update, (*start, *state), ())[2:]  # type: ignore[arg-type]
 
 
 @converts("Loop")

@@ -18,12 +18,12 @@ _SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1
 
 
 def signed(x: Tensor) -> Tensor:
-    """PyTorch has hardly any ops on its wider unsigned types."""
+    """Converts the wider unsigned types, on which PyTorch has hardly any ops, to signed."""
     return x.to(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A cast that changes nothing would still pin the dtype under a policy."""
+    """Casts only if the dtype differs, since any cast pins the dtype under a policy."""
     return x if x.dtype is dtype else x.to(dtype)
 
 

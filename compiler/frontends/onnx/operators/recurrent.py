@@ -110,7 +110,7 @@ def _recurrent(
             *old, projected, time = values
             new = _step(cell, projected, old, weight, bias, own, bool(linear_before_reset))
             is_on = torch.full((), True) if lengths is None else (time < lengths)[:, None]
-            return [torch.where(is_on, *pair) for pair in zip([*new, new[0]], [*old, 0])]
+            return [*(x.where(is_on, y) for x, y in zip(new, old)), new[0].where(is_on, 0)]
 
         given = [steps @ parameters[0].T + parameters[2], torch.arange(steps.shape[0])]
         *last, history = scan_op(step, states, given, ())

@@ -18,7 +18,7 @@ _ENDLESS = 2**31 - 1
 
 
 def is_number(size: object, value: int) -> bool:
-    """Comparing a symbolic size would make the trace depend on the answer."""
+    """Compares without a guard, so that the trace does not depend on a symbolic size."""
     return not isinstance(size, torch.SymInt) and size == value
 
 

@@ -149,7 +149,7 @@ class _Body(NamedTuple):
         if self.node.target is close_body:
             opening, *nodes = self.node.meta[_BODY]
             scope.values[opening] = [None, *params]
-            return self.walk(scope, nodes, self.node.args[0][1:])  # type: ignore[index]
+            return self.walk(scope, nodes, pytree.tree_leaves(self.node.args)[1:])
         graph = attribute(self.node).graph
         ops_inside = (x.target for x in graph.nodes if isinstance(x.target, OpOverload))
         if any(declaration(op).is_mutable for op in ops_inside):
@@ -162,7 +162,7 @@ class _Body(NamedTuple):
 
 
 def _conformed(values: Iterable[Any], likes: Sequence[Node]) -> list[Node]:
-    """Sizes that PyTorch knows to be equal may be spelled differently."""
+    """Gives values the shapes and dtypes of `likes`, whose sizes may be spelled differently."""
     nodes = (_as_node(value) for value in values if value is not None)
     return [ops.cast(ops.reshape(x, like.shape), like.dtype) for x, like in zip(nodes, likes)]
 

@@ -41,7 +41,7 @@ def _rounded_operand(call: Call, x: Node) -> Node:
 
 
 def _require_elements(call: Call, x: Node, axes: Sequence[int]) -> None:
-    """Nothing has no extreme. For a fixed size, tracing has refused that already."""
+    """Has the call raise if a dynamic axis is empty. Tracing refuses a fixed one."""
     if not at_least(_count(x, axes), 1):
         some = apply("lt", 0, ops.full((), _count(x, axes), "int64"))
         message = "expected the reduced dimensions to have elements"

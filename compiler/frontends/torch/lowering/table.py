@@ -91,7 +91,7 @@ def common_dtype(*traced: object) -> str:
 
 
 def require_one_dtype(*operands: Node | None) -> None:
-    """PyTorch's kernels refuse to mix them, but some of its shape functions do not."""
+    """Refuses operands of mixed dtypes, which some of PyTorch's shape functions let through."""
     if len(dtypes := {x.dtype for x in operands if x is not None}) > 1:
         raise Unsupported(f"its operands have different dtypes: {', '.join(sorted(dtypes))}")
 
