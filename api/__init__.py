@@ -52,19 +52,11 @@ __all__ = [
 
 # These load PyTorch and TVM, which takes seconds, so they wait until they are asked for.
 _LAZY = {
-    "compile": "tvmcast._compile",
-    "CompiledModel": "tvmcast._model",
-    "defer_gpu_checks": "tvmcast.runtime.execution.gpu.checks",
-    "device": "tvmcast._device",
-    "load": "tvmcast._load",
-    "optimize": "tvmcast._optimize",
-    "autocast": "tvmcast._autocast",
-    "fit_policy": "tvmcast._fit_policy",
-    "numerics": "tvmcast._numerics",
-    "pending": "tvmcast._device",
-    "sync": "tvmcast._device",
-    "get_num_threads": "tvmcast.runtime.execution.threads",
-    "set_num_threads": "tvmcast.runtime.execution.threads",
+    **{x: f"_{x}" for x in ("autocast", "compile", "fit_policy", "load", "numerics", "optimize")},
+    **dict.fromkeys(("device", "pending", "sync"), "_device"),
+    **dict.fromkeys(("get_num_threads", "set_num_threads"), "runtime.execution.threads"),
+    "CompiledModel": "_model",
+    "defer_gpu_checks": "runtime.execution.gpu.checks",
 }
 
 
@@ -73,7 +65,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"tvmcast.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'tvmcast' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    return getattr(importlib.import_module(f"tvmcast.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -166,21 +166,6 @@ def _run(op: Op, /, *args: Any) -> Any:
     return work if len(declaration(op).returns) == 1 else (args[0], work)
 
 
-def _make_gloo_the_default() -> None:
-    """Makes a default group serve the CPU too, for the host buffers, and not just the device."""
-    config = dist.distributed_c10d.BackendConfig
-    stock = config.__init__
-
-    def configure(self: Any, backend: Any) -> None:
-        stock(self, dist.Backend("gloo") if backend == dist.Backend.UNDEFINED else backend)
-        if "tvm" in self.device_backend_map:
-            self.device_backend_map.setdefault("cpu", self.device_backend_map["tvm"])
-
-    config.__init__ = configure  # type: ignore[method-assign]
-    dist.Backend.default_device_backend_map["tvm"] = "gloo"
-    dist.Backend.backend_capability["gloo"].append("tvm")
-
-
 _library = torch.library.Library("c10d", "IMPL")
 
 
@@ -192,4 +177,3 @@ def register() -> None:
             op = getattr(torch.ops.c10d, name).default
             kernel = dispatcher.hidden_from_dynamo(functools.partial(_run, op))
             _library.impl(op, kernel, "PrivateUse1", allow_override=True)
-    _make_gloo_the_default()

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import sympy
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tvmcast.runtime.core import metrics
 from tvmcast.runtime.core.origin import users_line
@@ -17,7 +16,7 @@ from tvmcast.runtime.device import backend, dynamic_sizes, reasons
 from tvmcast.runtime.device.lowering_context import LoweringContext
 from tvmcast.runtime.device.nodes import Shape, Signature
 from tvmcast.runtime.device.size_formulas import formulas_for, new_symbol
-from tvmcast.runtime.torch_compat.tracing import FakeTensorMode
+from tvmcast.runtime.torch_compat.tracing import FakeTensorMode, ShapeEnv
 
 CAPACITY = 256
 _MOST_ATTEMPTS = 8

@@ -15,19 +15,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from tvmcast.runtime.device.lowering_context import EXAMPLES, LoweringContext, fake
 from tvmcast.runtime.device.nodes import OPERAND, Node, Shape, Signature, map_leaves
 from tvmcast.runtime.device.storage import Leaf
 from tvmcast.runtime.errors import UnsupportedOpError
-from tvmcast.runtime.torch_compat import dispatcher
-from tvmcast.runtime.torch_compat.tracing import (
-    ConstantSource,
-    FakeTensorMode,
-    FloorDiv,
-    enable_python_dispatcher,
-)
+from tvmcast.runtime.torch_compat import dispatcher, tracing
+from tvmcast.runtime.torch_compat.tracing import ConstantSource, DimDynamic, FloorDiv, ShapeEnv
 
 aten = torch.ops.aten
 History = tuple[int, ...]
@@ -215,7 +209,7 @@ class _ShapePropagation:
     ) -> list[Dims]:
         """Runs the op on fake tensors for its results' sizes, and equates what PyTorch did."""
         shape_env, sym_ints = ShapeEnv(), dict[sympy.Expr, torch.SymInt]()
-        mode = FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=False)
+        mode = tracing.FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=False)
         mode.cache_enabled = False
         meanings: dict[sympy.Expr, sympy.Expr] = {}
 
@@ -237,7 +231,7 @@ class _ShapePropagation:
             [args, list(kwargs.values())], lambda x: next(given) if x is OPERAND else x
         )
         # Some of PyTorch's shape rules take symbols only in their Python form.
-        with mode, enable_python_dispatcher(), dispatcher.quiet_shape_rules():
+        with mode, tracing.enable_python_dispatcher(), dispatcher.quiet_shape_rules():
             result = signature.op(*args, **dict(zip(kwargs, named)))
         found = [
             tuple(

@@ -28,13 +28,15 @@ CHECKED = """_C.DispatchKey _C.DispatchKeySet _C.DisableTorchFunction _C.Storage
     _C._dispatch_keys _C._functorch.peek_interpreter_stack _C._get_privateuse1_backend_name
     _C._is_cow_tensor _C._len_torch_dispatch_stack _C._profiler._RecordFunctionFast
     _C._should_allow_numbers_as_tensors _C._storage_Use_Count _C._dynamo.guards.dict_version
+    _C._DisablePythonDispatcher _C._get_dispatch_mode _C._is_any_autocast_enabled
+    _C._TorchDispatchModeKey.FAKE SymInt.__sym_max__ SymInt.__sym_min__ random.default_generator
     _tensor_str._tensor_str Generator._cdata Tensor._cdata Tensor._neg_view Tensor._use_count
     Tensor._version Tensor.const_data_ptr UntypedStorage._cdata UntypedStorage._set_from_file
     UntypedStorage._swap_data_ptr_ autograd.Variable._execution_engine autograd._engine_run_backward
     autograd.forward_ad._current_level autograd.graph._engine_run_backward nn.Module._call_impl
     nn.Module._wrapped_call_impl nn.modules.module._global_forward_hooks
     nn.modules.module._global_forward_pre_hooks overrides._get_current_function_mode_stack"""
-"""The private names under `torch` that this folder uses without importing them."""
+"""The private names under `torch` that are used or patched, and not imported."""
 versions.require("torch", torch, CHECKED)
 versions.require("torch", torch.ops.aten.add.Tensor, "_schema _op_dk _handle.redispatch_boxed")
 
@@ -42,6 +44,8 @@ __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBas
 
 INTERNAL_PACKAGES = ("torch._", "torch.fx.")
 """Packages whose objects hold only caches, and never a model's state."""
+NATIVE_MODULE = "torch._C"
+"""The `__module__` of PyTorch's functions that are written in C++."""
 _TRACED_CALL = "module_call_wrapper"
 """The name of the function that replaces `Module.__call__` while any thread traces."""
 

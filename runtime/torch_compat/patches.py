@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from tvmcast.runtime.core import versions
 from tvmcast.runtime.errors import DeviceError
@@ -134,6 +135,22 @@ def _answer_for_the_accelerator(module: ModuleType) -> None:
     torch.accelerator.synchronize = module.synchronize
 
 
+def _make_gloo_the_default() -> None:
+    """Makes a default group serve the CPU too, for the host buffers, and not just the device."""
+    versions.require("torch", dist, "distributed_c10d.BackendConfig Work.boxed Work.unbox")
+    config = dist.distributed_c10d.BackendConfig
+    stock = config.__init__
+
+    def configure(self: Any, backend: Any) -> None:
+        stock(self, dist.Backend("gloo") if backend == dist.Backend.UNDEFINED else backend)
+        if "tvm" in self.device_backend_map:
+            self.device_backend_map.setdefault("cpu", self.device_backend_map["tvm"])
+
+    config.__init__ = configure  # type: ignore[method-assign]
+    dist.Backend.default_device_backend_map["tvm"] = "gloo"
+    dist.Backend.backend_capability["gloo"].append("tvm")
+
+
 def require_known_layouts() -> None:
     """Refuses an untested PyTorch, whose C++ tables may have their methods in other slots."""
     versions.require_tested("torch", "the tvm device patches PyTorch's C++ tables by position")
@@ -148,3 +165,4 @@ def apply(module: ModuleType, identity: int, grow: Grow, around: AroundBackward)
     _print_from_the_host()
     _pin_by_copying()
     _answer_for_the_accelerator(module)
+    _make_gloo_the_default()

@@ -19,9 +19,7 @@ with versions.private_names("torch"):
     without_function_modes = torch._C.DisableTorchFunction
     _set_nbytes = torch.ops.inductor.resize_storage_bytes_.default
 
-versions.require(
-    "torch", torch._C, "_DisablePythonDispatcher _get_dispatch_mode _is_any_autocast_enabled"
-)
+_TRACER_FIELDS = "tensor_tracker record_stack_traces enable_thunkify module_stack"
 
 
 class Metadata(NamedTuple):
@@ -75,7 +73,7 @@ class Tracer:
     ) -> None:
         self._mode: Any = get_proxy_mode()
         self._tracer = tracer = self._mode.tracer
-        versions.require("torch", tracer, "tensor_tracker record_stack_traces enable_thunkify")
+        versions.require("torch", tracer, _TRACER_FIELDS)
         self.graph: torch.fx.Graph = tracer.graph
         self._fake_mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
         self._depth = torch._C._len_torch_dispatch_stack()

@@ -39,8 +39,9 @@ with versions.private_names("torch"):
     # Export patches PyTorch for the whole process, as torch.compile does under this lock.
     from torch._dynamo.convert_frame import compile_lock
 
-    # What a new symbolic size must be said to come from.
+    # Symbolic sizes: where a new one comes from, and what is known of each.
     from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimConstraints, DimDynamic, ShapeEnv
 
     # The division that symbolic sizes are written with.
     from torch.utils._sympy.functions import FloorDiv
@@ -50,6 +51,10 @@ with versions.private_names("torch"):
     from torch.amp.autocast_mode import _enter_autocast as enter_autocast
     from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 
+_SHAPE_ENV_FIELDS = """backed_var_to_val create_symbol create_symintnode deferred_runtime_asserts
+    guards replace replacements"""
+versions.require("torch", ShapeEnv(), _SHAPE_ENV_FIELDS)
+versions.require("torch", DimConstraints, "add solve")
 versions.require("torch", _ModuleStackTracer, "call_module getattr")
 
 # A child would inherit a trace's patches and locks, with no thread to undo them, so a fork waits.

@@ -1,6 +1,7 @@
 """An untested library or operating system gets a clear error, before anything is patched."""
 
 import pickle
+import pkgutil
 import re
 import sys
 import tomllib
@@ -55,6 +56,7 @@ def test_every_private_name_under_torch_is_checked():
         ("runtime.torch_compat.dispatcher", "torch._dynamo.types", "FrameAction"),
         ("compiler.frontends.transformers.internals", "transformers.cache_utils", "DummyLayer"),
         ("compiler.frontends.transformers.internals", "transformers.masking_utils", "is_tracing"),
+        ("runtime.torch_compat.control_flow", "torch._higher_order_ops.scan", "scan_op"),
         ("huggingface.trainer", "transformers.Trainer", "_save_rng_state"),
         ("huggingface.trainer", "accelerate.state.AcceleratorState", "_reset_state"),
     ],
@@ -64,7 +66,7 @@ def test_a_missing_private_name_is_named_with_the_versions(ours, theirs, name, m
     library = theirs.partition(".")[0]
     installed, tested = sys.modules[library].__version__, versions.TESTED[library][0]
     with monkeypatch.context() as patch, pytest.raises(tvmcast.TvmcastError) as raised:
-        patch.delattr(f"{theirs}.{name}")
+        patch.delattr(sys.modules.get(theirs) or pkgutil.resolve_name(theirs), name)
         import_again(f"tvmcast.{ours}")
     assert name in str(raised.value)
     assert f"{library} {installed} is installed, and tvmcast supports {tested}" in str(raised.value)

@@ -20,6 +20,7 @@ import torch
 
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.errors import CaptureError
+from tvmcast.runtime.torch_compat import NATIVE_MODULE
 
 _PACKAGES = (*site.getsitepackages(), site.getusersitepackages(), *torch.__path__, *np.__path__)
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
@@ -211,7 +212,7 @@ class Reads:
         name = getattr(function, "__qualname__", "")
         if package in _OUTSIDE or name.startswith(_STATEFUL):
             self.note_unguarded(f"it calls {name}", frame)
-        elif package == "torch._C" and name.startswith(_SETTINGS) and function not in _MODES:
+        elif package == NATIVE_MODULE and name.startswith(_SETTINGS) and function not in _MODES:
             if _asked_by_model(frame):
                 with contextlib.suppress(TypeError):
                     self.modes[function] = function()
