@@ -6,6 +6,9 @@ from tvmcast.runtime.device import trace
 
 
 class Stream:
+    # As `torch.Stream` has them. 20 is PyTorch's number for the custom device.
+    stream_id, device_index, device_type = 0, 0, 20
+
     def __init__(self, device: object = None, priority: int = 0) -> None:
         """Every stream is the device's one queue."""
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node, Proxy
@@ -71,7 +71,7 @@ class Tracer:
         catch_up: Callable[[], None],
         stack_trace: Callable[[], str],
     ) -> None:
-        self._mode: Any = get_proxy_mode()
+        self._mode: Any = cast(Any, get_proxy_mode())
         self._tracer = tracer = self._mode.tracer
         versions.require("torch", tracer, _TRACER_FIELDS)
         self.graph: torch.fx.Graph = tracer.graph

@@ -51,3 +51,9 @@ def test_a_freed_storage_has_no_value(device):
         tensor.cpu()
     tensor.untyped_storage().resize_(16)
     assert tensor.copy_(torch.arange(4.0)).tolist() == [0, 1, 2, 3]
+
+
+def test_a_stream_has_the_numbers_that_fully_shard_reads(device):
+    ours, theirs = torch.tvm.current_stream(), torch.Stream(device)
+    for name in ("stream_id", "device_index", "device_type"):
+        assert getattr(ours, name) == getattr(theirs, name)
