@@ -223,6 +223,7 @@ def test_ctrl_c_ends_an_endless_loop():
 
 def writes_outside(x):
     total = x.clone()
+    x = x.clone().add_(1).clone().add_(1)  # So that the write below is a repeated call.
     return while_loop(lambda y: y.sum() < 9, lambda y: (y + total.add_(1),), (x,))
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tvmcast.compiler.frontends.onnx.graph import Graph, Node
+from tvmcast.compiler.frontends.onnx.operators.random import first_state
 from tvmcast.compiler.frontends.onnx.operators.table import Run, Setting, converts
 from tvmcast.compiler.frontends.onnx.values import (
     Known,
@@ -43,7 +44,10 @@ def as_one_graph(node: Node) -> Iterator[None]:
     mode = detect_fake_mode()
     replaced = mode.shape_env.replacements.values() if mode and mode.shape_env else ()
     fixed = sum(size.is_number for size in replaced)
+    inside = (x for body in node.bodies for graph in body.nested() for x in graph.nodes)
     try:
+        if any(first_state(x) is not None for x in inside):
+            raise Unsupported("it advances a seeded operator")
         yield
         if sum(size.is_number for size in replaced) > fixed:
             raise Unsupported("it holds for only one value of a dynamic size")

@@ -5,13 +5,11 @@ the rest of the model, its ops keep their modules, and it may read any tensor fr
 """
 
 import contextlib
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from tvmcast.compiler.frontends.torch.lowering.control import close_body, open_body, run_bodies
 from tvmcast.runtime.errors import UnsupportedOpError
@@ -45,26 +43,33 @@ class _Body(NamedTuple):
         return pytree.tree_map(lambda x: x if x is None else _like(next(left), x), self.returned)
 
 
-def _storages(nodes: Sequence[torch.fx.Node]) -> set[int]:
+def _storages(nodes: Iterable[torch.fx.Node]) -> set[int]:
     values = pytree.tree_leaves([node.meta.get("val") for node in nodes])
     return {storage_id(x) for x in values if isinstance(x, Tensor)}
 
 
+def require_own_writes(graph: torch.fx.Graph) -> None:
+    """Refuses a body that writes to a tensor from around it, or to one of its parameters."""
+    for opening in graph.find_nodes(op="call_function", target=open_body):
+        own, node, depth = set[torch.fx.Node](), opening, 1
+        while depth:
+            own.add(node := node.next)
+            depth += (node.target is open_body) - (node.target is close_body)
+        ops = (x for x in own if isinstance(x.target, OpOverload))
+        written = _storages(x for x in ops if declaration(x.target).is_mutable)
+        # The copy that `torch.tensor` makes is traced with the storage of its source.
+        readers = (x for x in own if x.target is not torch.ops.aten.lift_fresh_copy.default)
+        given = (x for node in readers for x in node.all_input_nodes if x not in own)
+        if written & _storages([*given, *opening.users]):
+            raise UnsupportedOpError(
+                "a branch or a loop writes to a tensor that it did not make. Return the new value"
+            )
+
+
 def _traced(function: Function, likes: Sequence[Tensor] = ()) -> _Body:
     """Traces a body whose parameters have the shapes and dtypes of `likes`."""
-    nodes: Any = mode.tracer.graph.nodes if (mode := get_proxy_mode()) else []
-    params = open_body([torch.empty(0), *likes])[1:]
-    count = len(nodes)
-    returned = function(*params)
+    returned = function(*open_body([torch.empty(0), *likes])[1:])
     results = [_as_tensor(x) for x in pytree.tree_leaves(returned) if x is not None]
-    own = set(itertools.islice(reversed(nodes), len(nodes) - count))
-    writes = [
-        x for x in own if isinstance(x.target, OpOverload) and declaration(x.target).is_mutable
-    ]
-    if _storages(writes) & _storages([x for n in own for x in n.all_input_nodes if x not in own]):
-        raise UnsupportedOpError(
-            "a branch or a loop writes to a tensor that it did not make. Return the new value"
-        )
     return _Body(close_body([torch.empty(0), *results]), returned, results)
 
 

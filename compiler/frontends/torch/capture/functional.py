@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from tvmcast.compiler.frontends.torch.capture.control_flow import require_own_writes
 from tvmcast.compiler.frontends.torch.lowering import control, regions
 from tvmcast.compiler.frontends.torch.lowering.decomposition import is_composite
 from tvmcast.compiler.frontends.torch.lowering.origins import WAS_IN_PLACE
@@ -126,6 +127,7 @@ def written_rows(graph: torch.fx.Graph) -> list[Node]:
 def functional(program: ExportedProgram) -> ExportedProgram:
     """It may edit the graph that it is given."""
     regions.inline(program.graph_module)
+    require_own_writes(program.graph)
     _keep_explicit_casts(program.graph)
     _drop_unseen_writes(program.graph)
     regions.mark(program.graph_module)

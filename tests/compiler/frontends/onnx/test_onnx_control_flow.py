@@ -97,3 +97,18 @@ def test_a_loop_whose_state_grows_runs_between_pieces(tmp_path):
     loaded = as_artifact(model, tmp_path, "pieces")
     for count in (0, 4):
         assert_matches(loaded, model, normal(2), np.array(count))
+
+
+def test_a_seeded_operator_goes_on_from_round_to_round():
+    model = model_of(
+        """g (float[2] x, int64 count) => (float[2] y) {
+            y = Loop (count, "", x) <body = b (int64 i, bool c, float[2] v)
+                    => (bool more, float[2] next) {
+                more = Identity (c)
+                next = RandomUniform <seed = 3.0, shape = [2]> ()
+            }>
+        }"""
+    )
+    at_once, in_turn = tvmcast.compile(model), tvmcast.compile(model)
+    first, second = (in_turn(normal(2), np.array(1))[0] for _ in range(2))
+    assert np.array_equal(at_once(normal(2), np.array(2))[0], second) and (first != second).all()
