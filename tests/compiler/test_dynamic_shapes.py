@@ -88,3 +88,16 @@ def test_levels_of_a_pyramid_meet_at_any_even_size():
     compiled = tvmcast.compile(pyramid, (torch.randn(1, 2, 16, 32),), dynamic_shapes=(sides,))
     for x in (torch.randn(1, 2, 16, 32), torch.randn(1, 2, 40, 24)):
         assert_same(compiled(x), pyramid(x))
+
+
+def test_a_branch_on_a_feature_maps_area_is_checked_on_each_call():
+    def model(x):
+        pooled = torch.nn.functional.avg_pool2d(x, 2).flatten(2)
+        return pooled + 1 if pooled.shape[2] > 20 else pooled - 1
+
+    dims = ({2: Dim.AUTO, 3: Dim.AUTO},)
+    compiled = tvmcast.compile(model, (torch.randn(1, 2, 12, 10),), dynamic_shapes=dims)
+    for x in (torch.randn(1, 2, 7, 15), torch.randn(1, 2, 20, 9)):
+        assert_same(compiled(x), model(x))
+    with pytest.raises(tvmcast.ArgumentError, match="> 20"):
+        compiled(torch.randn(1, 2, 9, 11))

@@ -5,16 +5,13 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from unittest import mock
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import DimConstraints
 
 from tvmcast.runtime.core import formulas
 from tvmcast.runtime.core.formulas import Formula
 from tvmcast.runtime.core.symbolic import Size, Symbol, at_least, maximum, minimum
-from tvmcast.runtime.torch_compat.tracing import compile_lock
 
 _FOLDS: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add,
@@ -65,21 +62,6 @@ def named(names: Mapping[str, str]) -> Iterator[None]:
         _sizes.reset(earlier)
 
 
-@contextlib.contextmanager
-def without_solving_guards() -> Iterator[None]:
-    """Keeps export from solving a trace's guards, which it does only to check and suggest `Dim`s.
-
-    It fails on one like `n // 4 == 2 * (n // 8)`, where two levels of a pyramid meet. The guards
-    are still recorded, and each call checks them.
-    """
-
-    def skip(*_: object) -> None:
-        return None
-
-    with compile_lock, mock.patch.multiple(DimConstraints, add=skip, solve=skip):
-        yield
-
-
 def name_of(symbol: sympy.Symbol) -> str:
     if not symbol.name.startswith("s"):
         raise Unsupported("a size depends on a tensor's values; use torch.compile")
@@ -94,7 +76,8 @@ def as_text(expr: sympy.Basic) -> str:
         def _print_Relational(self, relation: sympy.Rel) -> str:
             return f" {relation.rel_op} ".join(map(self._print, relation.args))
 
-    return Printer().doprint(expr)
+    # Sorting the terms of a long one would take longer than all else that is done with it.
+    return Printer({"order": "none" if len(expr.atoms(sympy.Add)) > 2 else None}).doprint(expr)
 
 
 def _formula(expr: sympy.Expr) -> Formula:
@@ -162,6 +145,12 @@ def _rounded(how: str, expr: sympy.Expr) -> Size:
 
 
 def from_sympy(expr: sympy.Expr) -> Size:
+    if expr not in (known := _sizes.get({})):
+        known[expr] = _translated(expr)
+    return known[expr]
+
+
+def _translated(expr: sympy.Expr) -> Size:
     kind = type(expr).__name__
     if expr.is_Integer:
         return int(expr)
@@ -186,10 +175,7 @@ def from_sympy(expr: sympy.Expr) -> Size:
 def size_of(value: int | torch.SymInt) -> Size:
     if not isinstance(value, torch.SymInt):
         return int(value)
-    expr, known = value.node.expr, _sizes.get({})
-    if expr not in known:
-        known[expr] = from_sympy(expr)
-    return known[expr]
+    return from_sympy(value.node.expr)
 
 
 def margin(condition: sympy.Basic) -> Size:

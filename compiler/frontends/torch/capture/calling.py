@@ -22,6 +22,7 @@ from tvmcast.compiler.frontends.torch.capture.python_state import (
     rewind_generators,
 )
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
+from tvmcast.compiler.frontends.torch.capture.recipes import expressions
 from tvmcast.compiler.frontends.torch.capture.repeats import Repeats
 from tvmcast.compiler.frontends.torch.capture.watching import Watch
 from tvmcast.compiler.frontends.torch.lowering.origins import ROOT
@@ -96,9 +97,9 @@ def _versions(entries: Sequence[Entry]) -> list[int]:
     return [writes_to(entry.traced) for entry in entries]
 
 
-def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     is_dense = tensor.layout is torch.strided
-    return (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()) if is_dense else ()
+    return (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if is_dense else ()
 
 
 def _is_alike(old: object, new: object) -> bool:
@@ -229,8 +230,8 @@ class Call:
         layouts = [_layout(tensor) for _, tensor in named]
         yield
         for (name, tensor), before in zip(named, layouts):
-            # As text, because comparing symbolic sizes would add conditions on them.
-            if str(_layout(tensor)) != str(before):
+            # Comparing the symbolic sizes themselves would add conditions on them.
+            if expressions(_layout(tensor)) != expressions(before):
                 raise CaptureError(
                     f"the model changes the shape or strides of '{name}' in place. Make a view "
                     "instead: unsqueeze for unsqueeze_, and so on"

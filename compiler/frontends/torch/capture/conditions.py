@@ -65,6 +65,10 @@ def hints(captured: Captured) -> dict[str, int]:
     return {name: known[symbol] for symbol, name in captured.size_names.items()}
 
 
+def _asks_if_dense(expr: sympy.Basic) -> bool:
+    return any("NonOverlapping" in type(x).__name__ for x in expr.atoms(sympy.Function))
+
+
 def _recorded(captured: Captured, assumptions: Sequence[sympy.Basic]) -> Iterator[Condition]:
     env = _shape_env(captured)
     if env is None:
@@ -81,13 +85,14 @@ def _recorded(captured: Captured, assumptions: Sequence[sympy.Basic]) -> Iterato
             expr = env.replace(expr)
         names = {symbol.name for symbol in expr.free_symbols}
         # Inside an op, such a test picks between ways to the same values, as for contiguous memory.
-        is_choice = not is_models and (expr.func is sympy.Ne or "NonOverlapping" in str(expr))
+        is_choice = not is_models and (expr.func is sympy.Ne or _asks_if_dense(expr))
         if not names or not names <= captured.size_names.keys():
             continue
         if is_choice and (expr.func is not sympy.Ne or expr.args[1] == 1):
             continue
         waivers = tuple(sorted(captured.size_names[name] for name in names)) if is_choice else ()
-        yield Condition(sizes.as_text(expr), sizes.margin(expr), waivers)
+        if not at_least(margin := sizes.margin(expr), 1):
+            yield Condition(sizes.as_text(expr), margin, waivers)
 
 
 class _Trials:
@@ -99,7 +104,7 @@ class _Trials:
             hints(captured),
             conditions,
         )
-        self._mode, self._seen = FakeTensorMode(), set[str]()
+        self._mode, self._seen = FakeTensorMode(), set[object]()
         self._witnesses = functools.cache(self._find_witnesses)
         self._value = functools.cache(lambda expr, values: expr.xreplace(dict(values)))
 
@@ -136,7 +141,8 @@ class _Trials:
         symbols = {s for n in numbers if isinstance(n, SYMBOLIC) for s in n.node.expr.free_symbols}
         if not symbols or not all(symbol.name in self._names for symbol in symbols):
             return
-        if (key := f"{call.op} {numbers}") in self._seen:
+        key = call.op, *(n.node.expr if isinstance(n, SYMBOLIC) else repr(n) for n in numbers)
+        if key in self._seen:
             return
         self._seen.add(key)
         by_name = {self._names[symbol.name]: symbol for symbol in symbols}
@@ -225,7 +231,7 @@ def constraints(
     }
     try:
         with sizes.named(captured.size_names):
-            conditions = [c for c in _recorded(captured, assumptions) if not at_least(c.margin, 1)]
+            conditions = list(_recorded(captured, assumptions))
     except sizes.Unsupported as error:
         raise UnsupportedOpError(f"the model branches on its sizes, and {error}") from None
     trials = _Trials(captured, conditions)

@@ -16,7 +16,6 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from tvmcast.compiler.frontends.torch import sizes
 from tvmcast.compiler.frontends.torch.capture import structure
 from tvmcast.compiler.frontends.torch.capture.calling import (
     Call,
@@ -34,6 +33,7 @@ from tvmcast.runtime.errors import CaptureError, TvmcastError, UnsupportedOpErro
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
 from tvmcast.runtime.execution.structure import Template, renumbered
 from tvmcast.runtime.torch_compat import OpOverload, pytree
+from tvmcast.runtime.torch_compat.shape_env import without_solving_guards
 from tvmcast.runtime.torch_compat.tracer import traced_nodes
 from tvmcast.runtime.torch_compat.tracing import (
     DataDependentOutputException,
@@ -277,7 +277,7 @@ def capture(call: Call, examples: Sequence[Example]) -> Captured:
         dims = tuple(None if at in twins else x for at, x in enumerate(for_export(examples)))
         shapes = {"tensors": dims} if any(dims) else None
         is_open = all(dim is Dim.AUTO for each in dims if each for dim in each.values())
-        solving = sizes.without_solving_guards() if is_open else contextlib.nullcontext()
+        solving = without_solving_guards() if is_open else contextlib.nullcontext()
         with solving, call.private.in_use():
             program = torch.export.export(
                 call.module(examples), stand_ins, dynamic_shapes=shapes, strict=False

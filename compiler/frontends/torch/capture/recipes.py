@@ -21,12 +21,15 @@ class Unrepeatable(Exception):
     """The call has to be traced each time."""
 
 
+def expressions(sizes: Sequence[Any]) -> list[Hashable]:
+    return [x if isinstance(x, int) else x.node.expr for x in sizes]
+
+
 def metadata_key(tensor: torch.Tensor) -> Hashable:
     if not (metadata := Metadata.of(tensor)):
         raise Unrepeatable
     shape, strides, offset, *rest = metadata
-    sizes = (*shape, *strides, offset)
-    return *(x if isinstance(x, int) else x.node.expr for x in sizes), *rest
+    return *expressions((*shape, *strides, offset)), *rest
 
 
 def call_key(
