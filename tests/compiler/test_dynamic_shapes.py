@@ -8,6 +8,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import tvmcast
+from tvmcast.runtime.errors import TvmcastError
 
 N, L = Dim("n"), Dim("l")
 FREE = Dim.DYNAMIC
@@ -99,5 +100,5 @@ def test_a_branch_on_a_feature_maps_area_is_checked_on_each_call():
     compiled = tvmcast.compile(model, (torch.randn(1, 2, 12, 10),), dynamic_shapes=dims)
     for x in (torch.randn(1, 2, 7, 15), torch.randn(1, 2, 20, 9)):
         assert_same(compiled(x), model(x))
-    with pytest.raises(tvmcast.ArgumentError, match="> 20"):
+    with pytest.raises(TvmcastError, match="> 20"):
         compiled(torch.randn(1, 2, 9, 11))

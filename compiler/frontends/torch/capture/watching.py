@@ -77,7 +77,7 @@ def _patched(owner: object, name: str, value: object) -> Iterator[None]:
 
 def _is_models(frame: FrameType | None) -> bool:
     """Whether this code is the model's, and not PyTorch working out what one op gives."""
-    while frame and frame.f_code.co_name in _GO_BETWEENS:
+    while frame and (frame.f_code.co_name in _GO_BETWEENS or frame.f_code is Repeats.call.__code__):
         frame = frame.f_back
     file = frame.f_code.co_filename if frame else ""
     is_layer = is_part_of(file, "torch.nn", "torch.functional")
