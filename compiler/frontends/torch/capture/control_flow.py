@@ -55,8 +55,8 @@ def require_own_writes(graph: torch.fx.Graph) -> None:
         while depth:
             own.add(node := node.next)
             depth += (node.target is open_body) - (node.target is close_body)
-        ops = (x for x in own if isinstance(x.target, OpOverload))
-        written = _storages(x for x in ops if declaration(x.target).is_mutable)
+        ops = ((x, x.target) for x in own if isinstance(x.target, OpOverload))
+        written = _storages(x for x, op in ops if declaration(op).is_mutable)
         # The copy that `torch.tensor` makes is traced with the storage of its source.
         readers = (x for x in own if x.target is not torch.ops.aten.lift_fresh_copy.default)
         given = (x for node in readers for x in node.all_input_nodes if x not in own)
