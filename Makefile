@@ -2,7 +2,7 @@
 PYTHON ?= python3
 SORTS ?= programs changes generation device
 NEWEST_TESTS := tests/runtime/device tests/compiler/frontends/torch tests/compiler/jit \
-	tests/api/huggingface tests/test_imports.py
+	tests/compiler/test_control_flow.py tests/api/huggingface tests/runtime/test_versions.py
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
