@@ -7,6 +7,7 @@ parameters and results, and whatever no result needs is gone.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -71,11 +72,14 @@ class Node:
         return TensorType(self.shape, self.dtype), *self.further
 
     def with_args(self, *args: Node) -> Node:
-        return self if args == self.args else replace(self, args=args)
+        if args == self.args:
+            return self
+        return Node(self.op, args, self.shape, self.dtype, self.attrs, self.origin, self.further)
 
     def signature(self) -> tuple[Hashable, ...]:
         """Everything but the operands. `repr` tells apart 0.0, -0.0, 0 and False."""
-        return self.op, self.shape, self.dtype, repr(sorted(self.attrs.items())), *self.further
+        attrs = repr(sorted(self.attrs.items())) if self.attrs else "[]"
+        return self.op, self.shape, self.dtype, attrs, *self.further
 
     def size_symbols(self) -> set[str]:
         found: set[str] = set()
@@ -92,17 +96,16 @@ def topological(
     """Every node that `results` need, operands first, not looking behind those in `stop`."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(list(results))]
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(results))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if node not in stop:
-                stack.extend((arg, False) for arg in reversed(operands(node)))
-    return order
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                stack.append((node, iter(() if node in stop else operands(node))))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
 
 
 @dataclass(frozen=True)
@@ -113,8 +116,12 @@ class Graph:
     results: tuple[Node, ...]
     attrs: Attrs = field(default_factory=dict)
 
-    def nodes(self) -> list[Node]:
+    @functools.cached_property
+    def _order(self) -> list[Node]:
         return topological(self.results)
+
+    def nodes(self) -> list[Node]:
+        return self._order.copy()
 
     def use_counts(self) -> Counter[Node]:
         return Counter([*(arg for node in self.nodes() for arg in node.args), *self.results])
@@ -124,6 +131,10 @@ class Graph:
 
     def static_nodes(self) -> set[Node]:
         """The nodes whose values are known before any input arrives, and may be stored."""
+        return self._static.copy()
+
+    @functools.cached_property
+    def _static(self) -> set[Node]:
         static: set[Node] = set()
         for node in self.nodes():
             waits = node.op in _NEVER_STATIC or "at_run_time" in node.attrs
@@ -134,13 +145,13 @@ class Graph:
     def map(self, function: Callable[[Node, tuple[Node, ...]], Node]) -> Graph:
         """Replaces each node by `function(node, its operands' replacements)`, in order."""
         new: dict[Node, Node] = {}
-        for node in self.nodes():
-            if node.op in PARAMETERS:
-                new[node] = node
-            else:
-                with coming_from(node.origin):
-                    new[node] = function(node, tuple(new[arg] for arg in node.args))
-        return replace(self, results=tuple(new[node] for node in self.results))
+        with coming_from(Origin()):
+            for node in self.nodes():
+                _origin.set(node.origin)
+                args = tuple(map(new.__getitem__, node.args))
+                new[node] = node if node.op in PARAMETERS else function(node, args)
+        results = tuple(new[node] for node in self.results)
+        return self if results == self.results else replace(self, results=results)
 
     def rewrite(self, rules: Mapping[str, Iterable[Rule]]) -> Graph:
         """Applies the rules for each op until none matches, and merges equal nodes."""

@@ -1,5 +1,6 @@
 """A graph as JSON, which depends on neither TVM nor PyTorch."""
 
+import functools
 import math
 from typing import Any
 
@@ -29,11 +30,12 @@ def _decode(value: Any) -> Any:
 def to_json(graph: Graph, is_portable: bool = False) -> dict[str, Any]:
     """Describes a graph. What `is_portable` names no folder of this machine."""
     numbers = {node: at for at, node in enumerate(topological([*graph.params, *graph.results]))}
+    shapes = functools.cache(_encode)
     nodes = [
         {
             "op": node.op,
             "args": [numbers[arg] for arg in node.args],
-            "shape": _encode(node.shape),
+            "shape": shapes(node.shape),
             "dtype": node.dtype,
             "attrs": {key: _encode(value) for key, value in sorted(node.attrs.items())},
             "origin": node.origin.portable() if is_portable else node.origin,
