@@ -54,6 +54,15 @@ def test_importing_loads_neither_torch_nor_tvm():
     assert run_script(script) == "[]"
 
 
+def test_only_a_model_of_transformers_imports_it():
+    script = """
+        import sys, tvmcast
+        tvmcast.compile, tvmcast.optimize, tvmcast.fit_policy, tvmcast.numerics
+        print("transformers" in sys.modules)
+    """
+    assert run_script(script) == "False"
+
+
 def test_the_runtime_needs_no_torch_and_no_compiler():
     script = """
         import sys

@@ -64,7 +64,7 @@ class Ladder(NamedTuple):
         return policy
 
     def expected_error(self, count: int) -> float:
-        """Up to a factor, which a build measures."""
+        """Predicts the error after `count` steps, up to a factor that a build measures."""
         return math.sqrt(sum(step.gain for step in self.steps[count:]))
 
 
@@ -104,7 +104,7 @@ class _Survey:
 
 
 def scales_from_squares(squares: torch.Tensor) -> tuple[float, ...]:
-    """The square root of each input channel's size, which shares its range with the weights."""
+    """Scales each input channel by the root of its size, to share its range with the weights."""
     sizes = squares**0.25
     ratios = (sizes / sizes.median()).nan_to_num(1).clamp(1 / _WIDEST_SCALE, _WIDEST_SCALE)
     return tuple(float(f"{ratio:.2g}") for ratio in ratios.tolist())
@@ -123,7 +123,7 @@ def _ranked(steps: list[Step]) -> list[Step]:
 
 
 def _from_integers(trials: Trials, start: Policy, survey: _Survey) -> Ladder:
-    """A step costs the share that it adds to the model's bytes, plus that to its time."""
+    """Ranks the steps up from an integer tier. Each costs its share of bytes and of time."""
     names = list(_TIERS)[list(_TIERS).index(start.dtype) :]
     steps = []
     for pattern, variance in survey.variances.items():

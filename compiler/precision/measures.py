@@ -23,7 +23,7 @@ def relative_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tens
 
 
 def magnitude(values: torch.Tensor) -> float:
-    """The largest finite one, masks aside."""
+    """The largest finite magnitude among the values, leaving out a mask's."""
     if not values.numel():
         return 0.0
     low, high = map(float, values.detach().aminmax())

@@ -15,7 +15,7 @@ _NEAR = 0.85
 
 
 def _next_count(ladder: Ladder, last: int, overshoot: float, counts: range) -> int:
-    """Where the expected error, scaled to the last build's, comes just within what is wanted."""
+    """Predicts from the last build how many steps bring the error just within the budget."""
     allowed = ladder.expected_error(last) / overshoot * (1 + _NEAR) / 2
     return next((n for n in counts if ladder.expected_error(n) <= allowed), counts[-1])
 

@@ -59,7 +59,7 @@ def _samples(given: Iterable[object]) -> list[_Sample]:
 
 
 def _accepts(traced: Traced, sample: _Sample) -> bool:
-    """Whether `main` does. It is the function that is measured."""
+    """Whether the trace's `main`, which is the function that is measured, takes this call."""
     with contextlib.suppress(ArgumentError):
         shapes = [x.shape for x in traced.arguments.tensors(*sample)]
         traced.functions["main"].interface.constraints.check(shapes)
@@ -68,7 +68,7 @@ def _accepts(traced: Traced, sample: _Sample) -> bool:
 
 
 def _trace(model: AnyModel, samples: Sequence[_Sample], progress: Progress) -> list[Traced]:
-    """For each sample: one trace with the differing sizes symbolic, if that serves all."""
+    """Gives each sample a trace: the same one, if making the differing sizes symbolic works."""
     shapes = torch.export.ShapesCollection()
     for tensors in zip(*map(_tensors, samples)):
         sizes = enumerate(zip(*(tensor.shape for tensor in tensors)))
@@ -132,7 +132,7 @@ class Trials:
         return traced
 
     def error(self, policy: Policy) -> float:
-        """The worst over the samples, or else how far the score drops."""
+        """Builds under `policy`, and returns the worst error on a sample, or the drop in score."""
         if known := [trial for tried, trial in self.tried if tried == policy]:
             return known[0].error
         self.progress.prefix = f"fitting, build {len(self.tried) + 1}: "

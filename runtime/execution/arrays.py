@@ -115,7 +115,7 @@ def strides(values: Tensor) -> Sequence[int]:
 
 
 def as_bytes(values: Tensor) -> np.ndarray:
-    """Over the same memory, for finding overlaps. A GPU's is never read."""
+    """Views a tensor's memory as bytes, for finding overlaps. A GPU's is never read."""
     if isinstance(values, np.ndarray):
         return values
     size = values.itemsize
@@ -152,7 +152,7 @@ def empty(shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
-    """In a forked child, PyTorch's `copy_` would wait for its parent's threads for ever."""
+    """Copies a tensor. In a forked child, `copy_` would wait for ever for its parent's threads."""
     target, source, torch = target.detach(), source.detach(), sys.modules["torch"]
     if threads.was_forked() and target.is_cpu and not (target.is_neg() or source.is_neg()):
         to, of = (x.view(torch.int16) if x.dtype is torch.bfloat16 else x for x in (target, source))
@@ -187,7 +187,7 @@ def is_writable(values: Tensor) -> bool:
 
 
 def write(target: Tensor, values: Tensor) -> None:
-    """`values` may be `target` after a kernel wrote to it. On the host, they share a library."""
+    """Stores `values` in `target`, which they may already be. On the host they share a library."""
     if not is_torch(target):
         if target is values:
             return
@@ -206,7 +206,7 @@ def on_host(values: Tensor) -> Tensor:
 
 
 def to_numpy(array: Array) -> Tensor:
-    """bfloat16 becomes float32. What is on a GPU stays there."""
+    """Converts to NumPy, with bfloat16 as float32. What is on a GPU stays there."""
     if array.dtype != "bfloat16" or is_on_gpu(array.values):
         return array.values
     return np.asarray(array.values.astype("int32") << 16).view("float32")

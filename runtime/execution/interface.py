@@ -75,7 +75,7 @@ class Interface:
             raise self._refusal(layout.input, problem)
 
     def _require_separate(self, tensors: Sequence[Tensor], written: Sequence[int]) -> None:
-        """A trace takes arguments to be separate, so it would miss a write's effect on another."""
+        """Refuses a written argument that overlaps another, as a trace takes them to be apart."""
         for at, other in overlapping(tensors, written):
             name = self.constraints.inputs[other].name
             problem = f" shares memory with '{name}', and the model writes to it; pass a clone"

@@ -66,5 +66,5 @@ _shared = weakref.WeakValueDictionary[None, Scratch]()
 
 
 def shared_scratch() -> Scratch:
-    """One for all callers, which goes with the last program that has it."""
+    """Returns the scratch memory that all callers share. It goes with the last program."""
     return _shared.setdefault(None, Scratch())

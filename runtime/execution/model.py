@@ -37,7 +37,7 @@ def new_seed() -> np.ndarray:
 
 
 class Model:
-    """What compiled and loaded models share."""
+    """A program that is called with a model's arguments, whether compiled or loaded."""
 
     _default_library: Tensor = _NUMPY
     """A tensor like the results of a call that has none among its arguments."""
@@ -64,7 +64,7 @@ class Model:
     def _run(
         self, given: Sequence[object], trial: Run | None = None
     ) -> tuple[Interface, list[Array]]:
-        """All the results of the function that fits. A `trial` run writes to nothing."""
+        """Runs the function that fits, and returns all its results. A `trial` writes to nothing."""
         inputs = [
             arrays.as_array(value, name, self._allows_gpu)
             for value, name in zip(given, self._arguments.names)

@@ -1,4 +1,4 @@
-"""What a build makes and an artifact stores, and that loaded on a device."""
+"""A program, which a build makes and an artifact stores, and an instance that runs it."""
 
 import contextlib
 import os
@@ -73,7 +73,7 @@ class Instance:
         return default_gpu(code) if isinstance(code, GpuCode) else None
 
     def move_state_to(self, gpu: Gpu | None) -> None:
-        """It stays on the GPU of the first call."""
+        """Uploads the state, which then stays on the GPU of the first call."""
         if self.state and not isinstance(self.state[0].values, GpuTensor):
             gpu = gpu or self.default_gpu()
             assert gpu is not None

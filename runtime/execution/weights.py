@@ -85,7 +85,7 @@ class Executable:
         return self
 
     def _keys(self, identities: Sequence[Identity]) -> list[bytes]:
-        """Kernels are named by their content, so equal keys mean equal values."""
+        """Hashes how each result of `prepare` is made. A kernel's name stands for its content."""
         keys = {at: repr(identity).encode() for at, identity in enumerate(identities)}
         for (kernel, positions), count in zip(self.prepare.plan.calls, self.prepare.plan.results):
             recipe = b"\0".join([kernel.encode(), *(keys[at] for at in positions[:-count])])

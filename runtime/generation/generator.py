@@ -36,7 +36,7 @@ class _Row(NamedTuple):
 
 
 class Generator(Model):
-    """What compiled and loaded generators share. docs/artifacts.md describes `_generation`."""
+    """The base of compiled and loaded generators. docs/artifacts.md describes `_generation`."""
 
     _generation: Mapping[str, Any]
     _tokenizer: bytes | memoryview | None

@@ -1,4 +1,4 @@
-"""What the `generate` of a model that detects languages, such as Whisper, does its own way."""
+"""Chooses the language and task tokens that open the decoder of a model such as Whisper."""
 
 from collections.abc import Mapping
 from typing import Any

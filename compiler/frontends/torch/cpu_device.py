@@ -95,7 +95,7 @@ class HostData:
 
 
 def _checks_values(graph: Graph) -> bool:
-    """A decomposition also checks positions that it made itself, which cannot be wrong."""
+    """Whether a check can fail. One of positions that a decomposition made itself cannot."""
     given = set(graph.params)
     for node in graph.nodes():
         if node.op == "check" and (node.args[1] in given or node in graph.results):
@@ -132,7 +132,7 @@ class _DeviceProgram(CompiledComputation):
 
 
 class BaseBackend:
-    """What does not depend on the hardware."""
+    """The part of a device's backend that does not depend on the hardware."""
 
     dtypes = frozenset(getattr(torch, name) for name in ITEMSIZE)
 

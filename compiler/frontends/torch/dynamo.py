@@ -91,7 +91,7 @@ def _in_memory(tensor: torch.Tensor, held: contextlib.ExitStack) -> torch.Tensor
 
 
 def _as_traced(tensor: torch.Tensor, node: Node) -> torch.Tensor:
-    """Dynamo traces a number from `random` as float32, and then passes float64."""
+    """Casts to the traced dtype. Dynamo traces `random` as float32, and then passes float64."""
     dtype = node.meta["val"].dtype
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
@@ -143,7 +143,7 @@ class _CompiledSegment:
         return [torch.empty(0, device=x) if x.type == "cuda" else ON_HOST for x in self._devices]
 
     def _identity(self, weight: torch.Tensor, order: Sequence[int]) -> Identity:
-        """Every graph that has frozen a weight shares its prepared form."""
+        """Names a weight's values, so that all graphs that freeze it share its prepared form."""
         if not self._freezes:
             return (new_serial(),)
         return (
@@ -154,7 +154,7 @@ class _CompiledSegment:
         )
 
     def _instance(self, weights: list[torch.Tensor], held: contextlib.ExitStack) -> Instance:
-        """Dynamo runs one graph for every instance of a module, each with its own weights."""
+        """Binds the code to weights. Dynamo runs one graph for every instance of a module."""
         key, bound = tuple(map(id, weights)), self._bound
         if key in bound:
             return bound[key][0]
@@ -254,7 +254,7 @@ def _watching_overlaps(
     written: Sequence[int],
     strict: bool,
 ) -> Callable[..., object]:
-    """Dynamo does not guard against arguments that start to share memory."""
+    """Falls back when arguments start to share memory, which Dynamo does not guard against."""
     traced = _sharing(examples, written)
 
     def run(*arguments: object) -> object:
@@ -321,7 +321,7 @@ class _CompiledGraph:
     def _in_pytorch(
         self, node: Node, value_of: Callable[[Node], Any], sizes: Mapping[str, int]
     ) -> Any:
-        """A size, a constant, a view, or an op that falls back."""
+        """Evaluates a node that no kernel makes: a size, a constant, a view or a fallback."""
         if node.op == "get_attr":
             return operator.attrgetter(str(node.target))(self._module)
         traced = node.meta.get("val")

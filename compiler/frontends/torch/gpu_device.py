@@ -61,7 +61,7 @@ class GpuBackend(BaseBackend):
         return self._gpu.free_and_total_bytes()
 
     def compile(self, computation: Computation) -> Instance:
-        """Weights are prepared on the host, so here they are inputs like any other."""
+        """Compiles with the weights as plain inputs, since preparing them needs the host."""
         computation = replace(
             computation, inputs=[*computation.inputs, *computation.weights], weights=[]
         )

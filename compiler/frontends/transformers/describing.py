@@ -31,7 +31,7 @@ def _values(config: GenerationConfig, *names: str) -> dict[str, Any]:
 
 
 def _settings(config: GenerationConfig) -> dict[str, Any]:
-    """Every field that is set. One that this release does not know is kept, to be refused."""
+    """The generation settings that are set. One that tvmcast lacks is kept, to be refused."""
     names = (name for name in vars(GenerationConfig()) if not name.startswith("_"))
     return _values(config, *(name for name in names if name not in WITHOUT_EFFECT))
 

@@ -59,7 +59,7 @@ def _sides(size: object) -> tuple[int, int] | None:
 
 
 def _image_sides(model: PreTrainedModel, config: Any) -> tuple[int, int] | None:
-    """What its image processor gives, which may differ from the size that it was trained at."""
+    """The height and width that its image processor gives, or else its configuration."""
     processor: dict[str, Any] = {}
     with contextlib.suppress(OSError):
         if model.name_or_path:
@@ -69,7 +69,7 @@ def _image_sides(model: PreTrainedModel, config: Any) -> tuple[int, int] | None:
 
 
 def main_input(model: PreTrainedModel) -> tuple[str, torch.Tensor, Dims]:
-    """Its name, an example with a batch of one, and the axes after the first that vary."""
+    """The main input's name, an example with a batch of one, and its other axes that vary."""
     name, config = model.main_input_name, getattr(model.config, "encoder", model.config)
     if name == "input_ids":
         return name, torch.ones(1, _TOKENS, dtype=torch.int64), {1: Varying("length")}

@@ -15,7 +15,7 @@ _COUNT = 3
 
 
 def _tokens(model: PreTrainedModel) -> tuple[torch.Tensor, torch.Tensor]:
-    """Some padding, and as many other tokens."""
+    """Makes a few padding tokens, and as many ordinary ones."""
     pad = max(getattr(model.config, "pad_token_id", None) or 0, 0)
     others = (torch.arange(_COUNT)[None] + pad + 3) % len(model.get_input_embeddings().weight)
     return torch.full_like(others, pad), others

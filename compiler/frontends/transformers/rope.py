@@ -24,7 +24,7 @@ def is_dynamic(config: Any) -> bool:
 
 
 def scaled_limit(config: Any, limit: int) -> int:
-    """The positions that scaling adds to `limit`, with it. A dynamic table is not in the graph."""
+    """Extends `limit` by the rope's scaling, unless that is dynamic and so not in the graph."""
     tables = (table for table in _tables(config) if not _is_dynamic(table))
     return max(
         [limit, *(int((x.get(_ORIGINAL) or limit) * (x.get("factor") or 1)) for x in tables)]

@@ -117,7 +117,7 @@ class Example(NamedTuple):
         return self.resized(extents)._replace(dims=dims) if extents else self
 
     def stand_in(self) -> torch.Tensor:
-        """A new tensor each time, because export would take equal objects for one argument."""
+        """Makes a tensor to trace with: a new one, as export would merge equal objects."""
         length = self.offset + views.span(self.shape, self.strides)
         memory = torch.empty(length, dtype=self.dtype, device=self.device)
         return memory.new_empty(0).set_(
@@ -161,7 +161,7 @@ def for_export(examples: Sequence[Example]) -> tuple[Dims | None, ...]:
 
 
 def tie_sizes(examples: Sequence[Example], traced: Sequence[torch.Tensor]) -> None:
-    """Once a trace has found two sizes equal, it uses one symbol for both."""
+    """Compares the axes that have one name, so that the trace uses one symbol for them."""
     first: dict[str, object] = {}
     for example, tensor in zip(examples, traced):
         for axis, dim in example.dims.items():
