@@ -137,7 +137,7 @@ class Variants:
         self.subject, self.reads = subject, reads or Reads(refuses_effects=True)
         self.kinds: dict[Hashable, list[Kind]] = collections.defaultdict(list)
         self.all: list[Variant] = []
-        self.cache_layouts: dict[Hashable, Any] = {}
+        self.cache_layouts: dict[object, Any] = {}
         """For each sort of empty cache that it has been given, what the module keeps in it."""
         self.refused = 0
         self.parameters: tuple[ParameterNames, set[str]] | None = None

@@ -29,7 +29,7 @@ def with_values(tensor: torch.Tensor) -> torch.Tensor:
 
 class _Widened(torch.Tensor):
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op.is_view or torch.Tag.inplace_view in op.tags:
             result = super().__torch_dispatch__(op, types, args, kwargs)
