@@ -30,7 +30,7 @@ def peak_flops() -> float:
     lanes = target.machine.lanes("float32")
     code, values = Loops(lanes), torch.rand(_TASKS, _CHAINS, lanes)
     memory = code.memory("values", Value(code, address, "int64"), "float32")
-    with code.shared(_TASKS, _TASKS * _STEPS) as task:
+    with code.parallel(_TASKS, _TASKS * _STEPS) as task:
         places = [code.size((task * _CHAINS + at) * lanes) for at in range(_CHAINS)]
         chains = [Variable(memory.load(place, lanes)) for place in places]
         with code.each(_STEPS):

@@ -16,11 +16,11 @@ from tvmcast.compiler.backends import linker, llvm, support
 from tvmcast.compiler.backends.bytecode import bytecode
 from tvmcast.compiler.backends.target import Target, kernels_of
 from tvmcast.compiler.progress import Progress
-from tvmcast.passes.codegen.cpu.exact import multiply_bytes
 from tvmcast.passes.codegen.cpu.integer import CpuKernels
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.codegen.cpu.packing import pack
+from tvmcast.passes.codegen.cpu.prequantised_matmul import multiply_bytes
 from tvmcast.passes.codegen.cpu.schedule import schedule
 from tvmcast.passes.ir.graph import Graph, Transform, function_pass
 from tvmcast.passes.transforms.memory import plan_memory
@@ -136,7 +136,7 @@ class CpuTarget(Target):
         return Executable(*(Function(plans[name], both, entry=name) for name in _ENTRIES))
 
     def build(self, fused: Mapping[str, Graph], progress: Progress) -> Executable:
-        """Linked if that can be done, so that it can be stored, and otherwise in memory."""
+        """Builds a linked library, which can be stored, or failing that code in memory."""
         if self.lacking:
             return self._built(fused, progress, in_memory=False)
         if not self.missing_tools():
@@ -182,15 +182,17 @@ def _host_caches() -> dict[str, int]:
 
 
 def _bfloat16_dot(features: set[str]) -> str | None:
-    """Intel's CPUs have the x86 instruction too, but it is slower there than float32. Only AMD's
-    have SSE4a."""
+    """Names the instruction for bfloat16 dot products, if the CPU has a fast one.
+
+    Intel's is slower than float32. Only AMD's CPUs have SSE4a.
+    """
     return (
         "avx512" if {"avx512bf16", "sse4a"} <= features else "neon" if "bf16" in features else None
     )
 
 
 def _byte_dot(features: set[str], vector_bytes: int) -> str | None:
-    """Each must be as wide as the vectors."""
+    """Names the instruction for int8 dot products, if one is as wide as the vectors."""
     vnni, pmadd = {64: ("avx512vnni", "avx512bw"), 32: ("avxvnni", "avx2"), 16: ("", "ssse3")}[
         vector_bytes
     ]

@@ -31,7 +31,7 @@ def cuda_source(functions: Sequence[tirx.PrimFunc]) -> str:
 
 
 def nvcc(source: str, architecture: str, *options: str) -> bytes:
-    """A product and a sum are rounded apart unless the kernel asks for `fma`, as on the CPU."""
+    """Runs nvcc with contraction off, so that only an explicit `fma` rounds once."""
     flags = [f"-arch={architecture}", "--fmad=false", "-w", *options]
     return _NVCC.run(flags, source.encode(), "cu")
 

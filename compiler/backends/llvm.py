@@ -79,7 +79,7 @@ def _with_packed_entry(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def llvm_module(functions: Sequence[tirx.PrimFunc], target: Target) -> tvm_ffi.Module:
-    """The rules emit final loops, vectors and intrinsics, so only entry points are missing."""
+    """Generates optimised LLVM IR for scheduled kernels, which need no further lowering."""
     packed = {str(each.attrs["global_symbol"]): _with_packed_entry(each) for each in functions}
     return tvm.get_global_func("target.build.llvm")(tvm.IRModule(packed), target)
 

@@ -28,7 +28,7 @@ _CDNA = Gpu(wavefront=64, matrix_unit=MFMA, shared_bytes=64 << 10)
 
 @contextlib.contextmanager
 def _without_rocm_chatter() -> Iterator[None]:
-    """With no AMD GPU to ask, TVM's C++ warns once for every kernel. Other output is passed on."""
+    """Hides the warning that TVM prints for each kernel when no AMD GPU is present."""
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:
@@ -51,7 +51,10 @@ def _rocm_math(name: str, bits: str) -> str:
 
 
 def _matrix_products(gpu: Gpu) -> str:
-    """The instruction gets the right operand first, and so gives the sums transposed."""
+    """Writes the LLVM IR that calls the matrix unit.
+
+    The instruction gets the right operand first, and so gives the sums transposed.
+    """
     unit, functions = gpu.matrix_unit, []
     assert unit is not None
     count, sums = 2 * unit.words, f"<{len(unit.sums)} x float>"

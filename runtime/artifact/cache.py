@@ -56,7 +56,7 @@ def _exposure(path: Path, is_parent: bool = False) -> str | None:
 
 
 def _obstacle_in(home: Path, creates: bool) -> str | None:
-    """Checks from the root down, so that nobody can swap a folder that has passed."""
+    """Why `home` cannot be trusted, if so. Checks from the root down, to rule out a swap."""
     for path in (*reversed(home.parents), home):
         if creates and not os.path.lexists(path):
             path.mkdir(mode=0o700, exist_ok=True)

@@ -81,7 +81,7 @@ def install(pool: tvm_ffi.Module) -> None:
 
 @functools.cache
 def was_forked() -> bool:
-    """Asks the kernel, because the fork may have happened before this module was imported."""
+    """Whether this process is a fork. Linux knows, even if that was before our import."""
     try:
         flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
     except OSError:
@@ -135,7 +135,10 @@ class _Team:
             _native["serve"](self.address, number)
 
     def disband(self) -> None:
-        """Python ends a thread that returns from native code during its shutdown, which aborts."""
+        """Stops the helper threads, at exit.
+
+        Python ends a thread that returns from native code during its shutdown, which aborts.
+        """
         # Never released, so that any later call runs alone.
         self.lock.acquire()
         for helper, calls in self.helpers:

@@ -372,8 +372,11 @@ class Code:
         self.scopes.extend(inner)
 
     def _with_odds(self, condition: ir.Expr, probability: float) -> ir.Expr:
-        """TVM tells LLVM that every branch is taken a million times to one. LLVM then takes the
-        deepest loop for the hottest, and spills a matmul's accumulators to serve its epilogue."""
+        """Tells LLVM how likely `condition` is.
+
+        TVM marks every branch as taken a million times to one. LLVM then takes the deepest loop for
+        the hottest, and spills a matmul's accumulators to serve its epilogue.
+        """
         operands = tirx.Cast("int32", condition), _integer("int32", 1)
         odds = tirx.FloatImm("float64", probability)
         call = tirx.call_llvm_pure_intrin("int32", "llvm.expect.with.probability", *operands, odds)
@@ -392,7 +395,7 @@ class Code:
             self.emit(tirx.BufferStore(counter, (step + 1).expr, _FIRST))
 
     @contextlib.contextmanager
-    def parallel(self, count: int) -> Iterator[Value]:
+    def parallel_slots(self, count: int) -> Iterator[Value]:
         var = tirx.Var(self.name("i"), "int64")
         bounds = tirx.IntImm("int64", 0), tirx.IntImm("int64", count)
         with self.nested(lambda body: tirx.For(var, *bounds, tirx.ForKind.PARALLEL, body)):

@@ -108,7 +108,10 @@ def _negate(x: Value) -> Value:
 
 
 def _safe_divisor(divisor: Value) -> Value:
-    """Zero has been refused before, but lanes beyond the end hold it, and INT_MIN / -1 traps."""
+    """Replaces with 1 the divisors that would trap.
+
+    Zero has been refused before, but lanes beyond the end hold it, and INT_MIN / -1 traps.
+    """
     traps = divisor.equals(0) if divisor.dtype[0] == "u" else divisor.equals(0) | divisor.equals(-1)
     return traps.select(1, divisor)
 

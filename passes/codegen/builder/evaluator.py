@@ -45,7 +45,7 @@ class Evaluator(Loops):
         return Value(self, self.parameters[-1], "int64")
 
     def take_arguments(self, argument: Callable[[str], Value]) -> None:
-        """The addresses of the operands and the results, and then the size symbols."""
+        """Binds the addresses of the operands and the results, and then the size symbols."""
         names = {node: f"out{at or ''}" for at, node in enumerate(self.results)}
         for node in (*self.graph.params, *self.results):
             name = names.get(node) or node.attrs["name"]

@@ -170,7 +170,7 @@ class Loops(Code):
             yield run * longest, (count - run * longest).at_most(longest)
 
     @contextlib.contextmanager
-    def shared(self, extent: Size, work: Size) -> Iterator[Size]:
+    def parallel(self, extent: Size, work: Size) -> Iterator[Size]:
         """A loop that the threads share, if `work` vector operations are enough to pay for it."""
         if extent == 1 or (isinstance(work, int) and work < _PARALLEL_WORK):
             with self.each(extent) as index:
@@ -179,7 +179,7 @@ class Loops(Code):
         self.is_parallel = True
         total, shift = self.size(extent), PARALLEL_SLOTS.bit_length() - 1
         with (
-            self.parallel(PARALLEL_SLOTS) as slot,
+            self.parallel_slots(PARALLEL_SLOTS) as slot,
             self.loop(slot * total >> shift, (slot + 1) * total >> shift) as step,
         ):
             yield self.index(step, extent)

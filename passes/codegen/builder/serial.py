@@ -10,7 +10,7 @@ from tvmcast.runtime.core.symbolic import Shape, Size
 
 
 def scanned_in(node: Node) -> str:
-    """PyTorch's running sums are in double precision too."""
+    """The dtype that a scan accumulates in. PyTorch's running sums are float64 too."""
     return "float64" if node.dtype == "float32" else node.dtype
 
 

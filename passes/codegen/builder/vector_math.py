@@ -108,7 +108,10 @@ def tanh(x: Value) -> Value:
 
 
 def _erfc(magnitude: Value) -> Value:
-    """To an absolute accuracy only. It is below 2^-25 from 4 on, where 1 - erfc is exactly 1."""
+    """The complementary error function, to an absolute accuracy only.
+
+    It is below 2^-25 from 4 on, where 1 - erfc is exactly 1.
+    """
     x = magnitude.at_most(4.0)
     power = polynomial(x, _ERFC) * x
     shifted = power + _ROUNDER

@@ -27,7 +27,7 @@ class CpuKernels:
     machine: Machine
 
     def panel_width(self, outputs: int) -> int:
-        """A power of two, so that a code's place in its panel takes only shifts to find."""
+        """The columns in a panel: a power of two, so that shifts find a code's place."""
         lanes, vectors = self.machine.lanes("int32"), self.machine.registers // 8
         while vectors > 1 and -outputs % (vectors * lanes) >= max(outputs // 4, lanes):
             vectors //= 2
@@ -39,10 +39,7 @@ class CpuKernels:
         return levels, offset - 128 * self.machine.takes_signed_bytes
 
     def _sums(self, a: Node, weight: Codes, offset: int) -> Node:
-        """Of `a` [1, rows, outer, inner], whose bytes are read four at a time.
-
-        The weights' scales come first, since a huge activation's could overflow without them.
-        """
+        """The int32 product of the weight and `a` [1, rows, outer, inner], four bytes at a time."""
         quads = ops.reshape(a, [*a.shape[:3], a.shape[3] // QUAD, QUAD])
         shape = (*a.shape[:2], weight.scales.numel)
         sums = ops.make("integer_gemm", [quads, *weight.operands], shape, interleaved=False)

@@ -40,8 +40,11 @@ _ROLLED = tirx.Evaluate(tirx.call_extern("int32", "keep_rolled"))
 
 
 class Kernel(Evaluator):
-    """Its parameters are the address of the run's table, the number of this call in the plan, and
-    then the positions in the table of its operands, its results and its size symbols."""
+    """Builds the TIR of one CPU kernel.
+
+    Its parameters are the address of the run's table, the number of this call in the plan, and then
+    the positions in the table of its operands, its results and its size symbols.
+    """
 
     def __init__(self, graph: Graph, machine: Machine, runs_once: bool = False) -> None:
         heavy = (n.dtype for n in graph.nodes() if n.op in _IN_TILES)
@@ -83,7 +86,7 @@ class Kernel(Evaluator):
         return Value(self, node(left.expr, right.expr), "int64")
 
     def size(self, size: Size, every_lane: bool = False) -> Value:
-        """Computes only once what positions that are a constant apart have in common."""
+        """Computes `size`, reusing any value in scope that differs from it by a constant."""
         offset = dict(terms(size)).get((), 0)
         key = size - offset, every_lane
         value: Value | None = self.recall(key)
@@ -126,8 +129,10 @@ class Kernel(Evaluator):
         return estimate(node.numel) * ITEMSIZE[node.dtype] >= self.machine.level2_bytes
 
     def prefetch(self, node: Node, index: Shape) -> None:
-        """Asks for an element of the result or of an operand, or of a view of either. `index` may
-        lie beyond it."""
+        """Prefetches an element of the result or of an operand, or of a view of either.
+
+        `index` may lie beyond it.
+        """
         while node not in self.buffers and node.op in ops.VIEWS and not any(map(is_tangled, index)):
             node, index = node.args[0], operand_index(node, broadcast_index(index, node))
         if node in self.buffers:

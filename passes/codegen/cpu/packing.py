@@ -32,7 +32,10 @@ _BAND = 16
 
 
 def _widen(x: Node) -> Node:
-    """Kernels broadcast these operands element by element, where converting would be slow."""
+    """Casts a 16-bit operand to float32 ahead of its kernel.
+
+    Kernels broadcast these operands element by element, where converting would be slow.
+    """
     if x.op in ops.VIEWS:
         return ops.retyped(x, (_widen(x.args[0]),))
     return ops.cast(x, widened(x.dtype))
@@ -67,7 +70,10 @@ def _panels(b: Node, machine: Machine, lanes: int, taps: Size = 1) -> Node:
 
 
 def _gemm_on_codes(a: Node, weight: prequantised.Prequantised, machine: Machine) -> Node:
-    """The kernel widens the codes as it reads them, to the very values that the model computes."""
+    """Multiplies by a weight that the model stores as integer codes.
+
+    The kernel widens the codes as it reads them, to the very values that the model computes.
+    """
     outputs, lanes = weight.codes.shape[0], machine.lanes(a.dtype)
     matrices = (
         ops.reshape(x, [1, outputs, x.numel // outputs]) for x in (weight.codes, *weight.grid)
@@ -158,7 +164,7 @@ def _pack_pool(node: Node, _: bool, machine: Machine) -> Node:
 
 
 def _as_bools(mask: Node) -> Node | None:
-    """A mask that was made from bools takes a quarter of the cache as those."""
+    """The bools that an additive mask was made from, if any: they take a quarter of the cache."""
     if mask.op in ops.VIEWS:
         source = _as_bools(mask.args[0])
         return source and ops.retyped(mask, (source,))
@@ -184,7 +190,7 @@ def _pack_attention(node: Node, _: bool, machine: Machine) -> Node:
 
 
 def _pack_recurrent(node: Node, _: bool, machine: Machine) -> Node:
-    """Each panel holds every gate of one vector of hidden units."""
+    """Packs a recurrent weight in panels that each hold every gate of one vector of units."""
     inputs, weight, bias, state = node.args
     hidden, gates, lanes = state.shape[2], ops.GATES[node.attrs["cell"]], machine.lanes(node.dtype)
     count = ceildiv(hidden, lanes)

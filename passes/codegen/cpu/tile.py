@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
-from tvmcast.passes.codegen.cpu import pairs, quads
+from tvmcast.passes.codegen.cpu import int8_dots, pairs
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 
 
@@ -25,7 +25,7 @@ class Tile:
             for cell, vector in zip(cells, vectors):
                 total = cell.live
                 multiply_add = Kernel.fma if vector.dtype == total.dtype else pairs.dot
-                multiply_add = quads.dot if self._is_bytes else multiply_add
+                multiply_add = int8_dots.dot if self._is_bytes else multiply_add
                 cell.set(multiply_add(self._kernel, scalar, vector, total))
 
     def add(self, other: "Tile") -> None:

@@ -68,7 +68,10 @@ def tile_side(conv: Node, is_weight: bool) -> int | None:
 
 
 def _weights(weight: Node, side: int) -> Node:
-    """The large tile would multiply the rounding error of 16 bits, so its weights stay wide."""
+    """Transforms 3x3 weights for tiles of this side.
+
+    The large tile would multiply the rounding error of 16 bits, so its weights stay wide.
+    """
     rounds_last = side == 2 and weight.op == "cast"
     result = weight.args[0] if rounds_last else weight
     for axis in (0, 1):

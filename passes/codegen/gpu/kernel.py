@@ -48,8 +48,11 @@ def _reach(size: Size) -> float:
 
 
 class Kernel(Evaluator):
-    """Its parameters are the address of the run's failure word, the number of this call in the
-    plan, the number of this repeat, and then its operands' and result's addresses and its sizes."""
+    """Builds the TIR of one GPU kernel.
+
+    Its parameters are the address of the run's failure word, the number of this call in the plan,
+    the number of this repeat, and then its operands' and result's addresses and its sizes.
+    """
 
     has_fast_library = True
 
@@ -86,7 +89,7 @@ class Kernel(Evaluator):
         return self.let(tirx.call_extern(dtype, f"tvmcast_{name}", *exprs), dtype)
 
     def constant(self, value: Value | Number, dtype: str) -> Value:
-        """CUDA C has no literal for these."""
+        """Makes a constant, from its bits where CUDA C has no literal for it."""
         if isinstance(value, float) and not math.isfinite(value):
             bits = f"int{8 * ITEMSIZE[dtype]}"
             return super().constant(int(np.array(value, dtype).view(bits)), bits).view(dtype)
@@ -118,14 +121,14 @@ class Kernel(Evaluator):
         return condition
 
     def _binary(self, atom: Binary, every_lane: bool) -> Value:
-        """A GPU divides 32-bit integers several times faster."""
+        """Computes a division or an extremum, in 32 bits if it fits, which divides faster."""
         is_small = at_least(atom.left, 0) and at_least(2**31 - 1, atom.left)
         if atom.kind != "floordiv" or not is_small or not isinstance(atom.right, int):
             return super()._binary(atom, every_lane)
         return (self.size(atom.left).convert("uint32") / atom.right).convert("int64")
 
     def size(self, size: Size, every_lane: bool = False) -> Value:
-        """A GPU's registers have 32 bits, so an index that fits is computed in those."""
+        """Computes `size`, in 32 bits if it fits, as a GPU's registers have 32."""
         if isinstance(size, int) or _reach(size) > _LARGEST_INT32:
             return super().size(size, every_lane)
         parts = []
@@ -137,7 +140,7 @@ class Kernel(Evaluator):
         return functools.reduce(Value.__add__, parts).convert("int32").convert("int64")
 
     def scratch(self, dtype: str, size: int) -> Buffer:
-        """Registers, as long as each index into it is a constant."""
+        """A thread's own memory, which stays in registers if each index is a constant."""
         return Buffer(self, self._local("local", dtype, size), dtype)
 
     def zeros(self, dtype: str, size: int) -> Buffer:
@@ -193,12 +196,12 @@ class Kernel(Evaluator):
             yield unflatten(self.index(position, total), shape)
 
     @contextlib.contextmanager
-    def shared(self, extent: Size, work: Size) -> Iterator[Size]:
+    def parallel(self, extent: Size, work: Size) -> Iterator[Size]:
         with self.thread_in((extent,)) as (index,):
             yield index
 
     def is_inside(self, position: Value, extent: Size) -> Value:
-        """For a `position` that is at most a few tiles beyond the end."""
+        """Whether `position`, which is at most a few tiles too far, is below `extent`."""
         dtype = "int32" if 2 * _reach(extent) < _LARGEST_INT32 else "int64"
         return position.convert(dtype) < self.size(extent).convert(dtype)
 

@@ -32,7 +32,7 @@ def _tiled(operands: list[Node], columns: Size, interleaved: bool = False, **att
 
 
 def _product(a: Node, b: Node, is_weight: bool, interleaved: bool = False) -> Node:
-    """A weight is laid out along the depth, which every matrix unit reads fastest."""
+    """Packs a matmul, with a weight laid out along the depth, which matrix units read fastest."""
     b = ops.transposed(ops.copy(ops.transposed(b))) if is_weight and stride(b, 1) != 1 else b
     return _tiled([a, b], b.shape[2], interleaved)
 
@@ -60,7 +60,10 @@ def _with_headroom(x: Node) -> Node:
 
 
 class GpuKernels:
-    """Activations stay floats. The codes stay packed, and are widened as a tile is staged."""
+    """The integer tiers' products on a GPU.
+
+    Activations stay floats. The codes stay packed, and are widened as a tile is staged.
+    """
 
     def panel_width(self, outputs: int) -> int:
         return tiling.SMALL
@@ -80,7 +83,7 @@ class GpuKernels:
 
 
 def pack(graph: Graph) -> Graph:
-    """Leaves alone what depends only on weights, which the host computes."""
+    """Rewrites the heavy ops for GPU kernels, except those on weights, which the host runs."""
     static = graph.static_nodes()
 
     def rewrite(node: Node, args: tuple[Node, ...]) -> Node:

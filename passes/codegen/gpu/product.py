@@ -23,29 +23,29 @@ Cell = tuple[Value, Value, Value]
 """A row, a column, and the sum there."""
 
 
-def slab_bytes(rows: int, columns: int, dtype: str) -> int:
-    """An odd row length keeps a column's values in different banks."""
+def band_bytes(rows: int, columns: int, dtype: str) -> int:
+    """The shared memory for a band of sums. An odd row length avoids bank conflicts."""
     return rows * (columns + 1) * ITEMSIZE[dtype]
 
 
 def row_by_row(
-    kernel: Kernel, memory: Buffer, cells: Iterable[Cell], shape: tuple[int, int], slab: int
+    kernel: Kernel, memory: Buffer, cells: Iterable[Cell], shape: tuple[int, int], band: int
 ) -> Iterator[Cell]:
     """Deals a tile's sums out again, so that neighbouring threads store neighbouring results.
 
-    They pass through `memory`, `slab` rows at a time. A thread's own must all be in one slab.
+    They pass through `memory`, `band` rows at a time. A thread's own must all be in one band.
     """
     (rows, columns), cells = shape, list(cells)
-    with kernel.loop(0, rows // slab) as number:
+    with kernel.loop(0, rows // band) as number:
         kernel.barrier()
-        with kernel.when((cells[0][0] >> slab.bit_length() - 1).equals(number.convert("int32"))):
+        with kernel.when((cells[0][0] >> band.bit_length() - 1).equals(number.convert("int32"))):
             for row, column, value in cells:
-                memory.store(((row & slab - 1) * (columns + 1) + column).convert("int64"), value)
+                memory.store(((row & band - 1) * (columns + 1) + column).convert("int64"), value)
         kernel.barrier()
-        with kernel.loop(0, slab * columns // THREADS) as step:
+        with kernel.loop(0, band * columns // THREADS) as step:
             at = step * THREADS + kernel.thread
             row, column = at >> columns.bit_length() - 1, at & columns - 1
-            yield number * slab + row, column, memory.load(row * (columns + 1) + column)
+            yield number * band + row, column, memory.load(row * (columns + 1) + column)
 
 
 class Product:
@@ -64,7 +64,7 @@ class Product:
         self._tiles = [Stager(kernel, x, lines, staged, None) for x, lines in zip(operands, tile)]
         self._stages = 3 if kernel.gpu.copies_in_background else 2
         self._stage_bytes = sum(each.nbytes for each in self._tiles)
-        nbytes = max(self._stages * self._stage_bytes, slab_bytes(rows // 2, columns, dtype))
+        nbytes = max(self._stages * self._stage_bytes, band_bytes(rows // 2, columns, dtype))
         self._memory = kernel.shared_memory(dtype, nbytes // ITEMSIZE[dtype])
         if wave := self._wave:
             width = 2 * columns * kernel.gpu.wavefront // THREADS
@@ -85,7 +85,10 @@ class Product:
     def accumulate(
         self, sums: list[Buffer], corner: list[Value], first: Value, count: Value
     ) -> None:
-        """`first` is a multiple of the chunk, and so is `count` unless it ends the depth."""
+        """Adds the products over `count` steps of the depth from `first`.
+
+        `first` is a multiple of the chunk, and so is `count` unless it ends the depth.
+        """
         kernel, chunk, ahead = self.kernel, self._tiles[0].depth, self._stages - 1
         chunks, starts = (count + (chunk - 1)) >> chunk.bit_length() - 1, (0, self._tiles[0].nbytes)
         # Branches make a compiler work out the addresses again at each step. Gathering an operand

@@ -12,7 +12,7 @@ _MOST_IN_TURN = 64
 
 
 def _with_axes_last(x: Node, axes: list[int]) -> Node:
-    """As one further axis. They keep their places, with an extent of 1."""
+    """Moves `axes` into one further axis. They keep their places, with an extent of 1."""
     kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
     moved = ops.permute(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
     return ops.reshape(moved, [*kept, product(x.shape[axis] for axis in axes)])

@@ -16,7 +16,7 @@ def _blocks(shape: tuple[Size, Size, Size], tile: tuple[int, int]) -> int:
 
 
 def tile_for(shape: tuple[Size, Size, Size], dtype: str) -> tuple[int, int]:
-    """The largest that leaves enough blocks, for [batch, rows, columns] sums in `dtype`."""
+    """The largest tile that leaves enough blocks, for [batch, rows, columns] sums in `dtype`."""
     fits = [estimate(extent) > SMALL and ITEMSIZE[dtype] == 4 for extent in shape[1:]]
     for tile in ((LARGE, LARGE), (LARGE, SMALL), (SMALL, LARGE)):
         is_filled = all(fit or side == SMALL for fit, side in zip(fits, tile))

@@ -1,6 +1,6 @@
 """Schedule rules, one to a file. Importing one adds it to the op table."""
 
-from tvmcast.passes.codegen.builder import alignments  # noqa: F401
+from tvmcast.passes.codegen.builder import ctc  # noqa: F401
 from tvmcast.passes.codegen.cpu.rules import (  # noqa: F401
     attention,
     attention_gradients,

@@ -74,7 +74,7 @@ class QueryBlock:
         return vector_math.softmax_weight(x) if is_single else elementwise.apply("exp", x)
 
     def _prefetch(self, x: Node, position: Size, head: Size) -> None:
-        """The CPU does not follow runs as short as one head's features."""
+        """Prefetches one head's features, a run too short for the CPU to follow by itself."""
         if self.kernel.exceeds_cache(x) and stride(x, 1) != x.shape[3]:
             for feature in range(0, estimate(x.shape[3]), CACHE_LINE // ITEMSIZE[x.dtype]):
                 self.kernel.prefetch(x, (self.batch, position, head, feature))
@@ -327,5 +327,5 @@ def schedule(kernel: Kernel) -> None:
     vectors = kernel.machine.tile_vectors(queries, kernel.lanes)
     tasks = (batches, heads, ceildiv(queries, vectors * kernel.lanes))
     work = product(tasks) * anchor.args[1].shape[1] * features * 2 * vectors
-    with kernel.shared(product(tasks), work) as task:
+    with kernel.parallel(product(tasks), work) as task:
         QueryBlock(kernel, anchor, vectors, unflatten(task, tasks)).emit()

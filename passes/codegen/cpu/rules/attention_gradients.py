@@ -110,7 +110,7 @@ def schedule(kernel: Kernel) -> None:
     _, keys, shared, _ = root.args[1].shape
     vectors = kernel.machine.tile_vectors(queries, kernel.lanes)
     blocks = (heads // shared, ceildiv(queries, vectors * kernel.lanes))
-    with kernel.shared(batches * shared, root.numel * keys) as task:
+    with kernel.parallel(batches * shared, root.numel * keys) as task:
         batch, head = unflatten(task, (batches, shared))
         with kernel.each(keys) as key:
             for feature in kernel.vectors(features):

@@ -127,5 +127,5 @@ def schedule(kernel: Kernel, anchor: Node) -> None:
     batches, queries, heads, features = anchor.shape
     tasks = (batches, heads, queries)
     work = product(tasks) * anchor.args[1].shape[1] * features * 2 // kernel.lanes
-    with kernel.shared(product(tasks), work) as task:
+    with kernel.parallel(product(tasks), work) as task:
         _Task(kernel, anchor, unflatten(task, tasks)).emit()

@@ -13,7 +13,7 @@ that, each panel is read as several streams.
 import itertools
 
 from tvmcast.passes.codegen.builder.code import Value
-from tvmcast.passes.codegen.cpu import quads
+from tvmcast.passes.codegen.cpu import int8_dots
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.machine import CACHE_LINE
 from tvmcast.passes.codegen.cpu.rules.gemm_parts import (
@@ -39,7 +39,10 @@ def _is_in_groups(anchor: Node) -> bool:
 
 
 def _most_streams(kernel: Kernel, anchor: Node) -> int:
-    """Measured on an AVX-512 Xeon and on Zen. A group's code is too long to repeat for each."""
+    """How many streams of weights a core should read at once.
+
+    Measured on an AVX-512 Xeon and on Zen. A group's code is too long to repeat for each.
+    """
     if _is_in_groups(anchor):
         return 1
     return 8 if kernel.machine.vector_bytes == CACHE_LINE else 4
@@ -71,7 +74,9 @@ class _Task:
         if self.unit == 1:
             return [[weights(kernel, self.anchor, start)(kernel.size(at)) for at in columns]]
         group = kernel.size(row // self.unit)
-        by_column = (quads.in_group(kernel, self.panels, self.grid[0], group, at) for at in columns)
+        by_column = (
+            int8_dots.in_group(kernel, self.panels, self.grid[0], group, at) for at in columns
+        )
         return list(map(list, zip(*by_column)))
 
     def _accumulate(self, tile: Tile, first: Size, outer: Size, step: Size) -> None:
@@ -141,7 +146,7 @@ def schedule(kernel: Kernel, anchor: Node, work: Size) -> None:
     batches, count, _, width = anchor.args[1].shape
     together = _panels_together(kernel, anchor)
     tasks, rows = (count + together - 1) // together, estimate(anchor.args[0].shape[1])
-    with kernel.shared(batches * tasks, work) as task:
+    with kernel.parallel(batches * tasks, work) as task:
         batch, first = unflatten(task, (batches, tasks))
         # Past the last panel, a task reads that one again and stores nothing.
         numbers = [minimum(first + member * tasks, count - 1) for member in range(together)]

@@ -1,14 +1,14 @@
 """Matmul, batched matmul, matrix-vector and convolution, on the operands that `packing` makes.
 
     for batch, block of rows, group of panels:    shared by the threads; a block fits level 2
-      for slab along the summed axis:             fits level 1, or a quarter of level 2
+      for K block along the summed axis:          fits level 1, or a quarter of level 2
         for tile of rows in the block:            its sums fit the registers
           for panel in the group:
-            for k in the slab:
-              sums[rows, width] += a[rows, k] * panel[k, width]    and prefetch the next slab
-          after the last slab: the epilogue, and store
+            for k in the K block:
+              sums[rows, width] += a[rows, k] * panel[k, width]    and prefetch the next K block
+          after the last K block: the epilogue, and store
 
-The next slab is prefetched because weights come from memory, and each slab is used only briefly.
+The next K block is prefetched because weights come from memory, and each is used only briefly.
 Shallow panels are grouped, so that the epilogue writes long runs.
 
 A single tile of rows has a schedule of its own, in `few_rows`.
@@ -50,17 +50,17 @@ from tvmcast.runtime.core.symbolic import (
 )
 from tvmcast.runtime.execution.threads import PARALLEL_SLOTS
 
-# A slab and a block's sums live on the stack, which is small on some threads.
-_LARGEST_SLAB = 256 << 10
-# The second-level cache holds a block of rows, the slab in use, and the next one.
-_BLOCKS_IN_LEVEL2, _SLABS_IN_LEVEL2 = 2, 4
+# A K block and a block's sums live on the stack, which is small on some threads.
+_LARGEST_K_BLOCK = 256 << 10
+# The second-level cache holds a block of rows, the K block in use, and the next one.
+_BLOCKS_IN_LEVEL2, _K_BLOCKS_IN_LEVEL2 = 2, 4
 # The rest of the first-level cache is for a tile's rows of the left operand.
-_SLAB_SHARE_OF_LEVEL1 = 2 / 3
+_K_BLOCK_SHARE_OF_LEVEL1 = 2 / 3
 # A smaller block would not repay reading the weights, and a larger one's sums leave the cache.
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS, _FEWEST_BLOCK_TILES = 64, 288, 4
 _MOST_GROUPED_COLUMNS = 256
-# Each further slab adds every sum to memory once more.
-_MOST_SLABS = 4
+# Each further K block adds every sum to memory once more.
+_MOST_K_BLOCKS = 4
 # Of the tasks: how many turns the cores may miss in the last round.
 _IDLE_SHARE = 0.1
 # LLVM would unroll such a tile whole, load all its weights first, and spill them.
@@ -75,13 +75,13 @@ class _Blocking(NamedTuple):
     tile_rows: int
     block_tiles: int
     """The most register tiles in a block of rows."""
-    slab: tuple[int, int]
-    """How far a slab reaches along the outer and the inner summed axis."""
+    k_block: tuple[int, int]
+    """How far a K block reaches along the outer and the inner summed axis."""
     group: int
-    """The panels in a task. If there are several, a slab holds the whole of each."""
+    """The panels in a task. If there are several, a K block holds the whole of each."""
 
 
-class _Slab(NamedTuple):
+class _KBlock(NamedTuple):
     number: Size
     starts: tuple[Size, ...]
     counts: tuple[Size, ...]
@@ -97,15 +97,15 @@ def _even_step(extent: Size, most: int) -> int:
     return extent if extent <= most else next(dividing, even_rows(extent, most))
 
 
-def _slab_depth(rows: int, depth: int, step_bytes: int, machine: Machine) -> int:
-    deepest = min(machine.level2_bytes // _SLABS_IN_LEVEL2, _LARGEST_SLAB) // step_bytes
+def _k_block_depth(rows: int, depth: int, step_bytes: int, machine: Machine) -> int:
+    deepest = min(machine.level2_bytes // _K_BLOCKS_IN_LEVEL2, _LARGEST_K_BLOCK) // step_bytes
     if machine.vector_bytes < CACHE_LINE:
         return deepest
     # The widest tiles outrun the second-level cache. Many rows, though, are best read in long runs.
-    shallow = int(machine.level1_bytes * _SLAB_SHARE_OF_LEVEL1) // step_bytes
+    shallow = int(machine.level1_bytes * _K_BLOCK_SHARE_OF_LEVEL1) // step_bytes
     if rows <= _MOST_BLOCK_ROWS:
         return shallow
-    return min(max(shallow, depth // _MOST_SLABS), deepest)
+    return min(max(shallow, depth // _MOST_K_BLOCKS), deepest)
 
 
 def _block_count(fewest: int, most: int, tasks_of_each: int, cores: int) -> int:
@@ -124,12 +124,14 @@ def _choose_blocking(anchor: Node, lanes: int, machine: Machine) -> _Blocking:
     tile_rows = even_rows(rows, most_rows(anchor, width // lanes, machine))
     depth = max(estimate(outer * inner), 1)
     fine_tasks = min(_FINE_TASKS * machine.cores, PARALLEL_SLOTS)
-    slab_depth = _slab_depth(estimate(rows), depth, width * item, machine)
-    slab_inner = _even_step(inner, slab_depth)
-    slab_outer = _even_step(outer, slab_depth // slab_inner) if slab_inner == inner else 1
+    k_block_depth = _k_block_depth(estimate(rows), depth, width * item, machine)
+    k_block_inner = _even_step(inner, k_block_depth)
+    k_block_outer = (
+        _even_step(outer, k_block_depth // k_block_inner) if k_block_inner == inner else 1
+    )
     block_rows = machine.level2_bytes // _BLOCKS_IN_LEVEL2 // (depth * item)
     block_rows = min(max(block_rows, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
-    if isinstance(rows, int) and estimate(count) * depth <= slab_depth:
+    if isinstance(rows, int) and estimate(count) * depth <= k_block_depth:
         # Weights that all stay in the cache can be read by any number of blocks at no cost.
         needed = -(-fine_tasks // max(estimate(batches), 1))
         block_rows = min(block_rows, max(rows // needed, tile_rows))
@@ -137,11 +139,11 @@ def _choose_blocking(anchor: Node, lanes: int, machine: Machine) -> _Blocking:
         limits = -(-rows // block_rows), rows // (_FEWEST_BLOCK_TILES * tile_rows)
         block_rows = -(-rows // _block_count(*limits, estimate(batches * count), machine.cores))
     group = 1
-    if isinstance(count, int) and (slab_outer, slab_inner) == (outer, inner):
+    if isinstance(count, int) and (k_block_outer, k_block_inner) == (outer, inner):
         tasks = estimate(batches * ceildiv(rows, block_rows)) * count
-        most = min(slab_depth // depth, _MOST_GROUPED_COLUMNS // width, tasks // fine_tasks)
+        most = min(k_block_depth // depth, _MOST_GROUPED_COLUMNS // width, tasks // fine_tasks)
         group = next((size for size in range(most, 0, -1) if count % size == 0), 1)
-    return _Blocking(tile_rows, -(-block_rows // tile_rows), (slab_outer, slab_inner), group)
+    return _Blocking(tile_rows, -(-block_rows // tile_rows), (k_block_outer, k_block_inner), group)
 
 
 class _Task:
@@ -160,11 +162,11 @@ class _Task:
         # A short tile may as well repeat a row of its neighbour, if few are short.
         spare = estimate(self.tiles) * blocking.tile_rows - estimate(self.rows)
         self._overlaps = isinstance(self.rows, int) and 0 < spare <= self.rows * _REPEATED_SHARE
-        # An empty sum takes a slab too, which gives its zeros.
-        self.slabs = tuple(maximum(n, 1) for n in map(ceildiv, self.depths, blocking.slab))
-        # With one slab a tile is finished at once, so the tiles can share their room.
+        # An empty sum takes a K block too, which gives its zeros.
+        self.k_blocks = tuple(maximum(n, 1) for n in map(ceildiv, self.depths, blocking.k_block))
+        # With one K block a tile is finished at once, so the tiles can share their room.
         tile_size = blocking.tile_rows * self.span
-        self.sums_step = 0 if product(self.slabs) == 1 else tile_size
+        self.sums_step = 0 if product(self.k_blocks) == 1 else tile_size
         self.sums = kernel.scratch(anchor.dtype, self.sums_step * blocking.block_tiles or tile_size)
 
     def _heights(self) -> list[int]:
@@ -187,20 +189,20 @@ class _Task:
         taller = size(self.rows - low * self.tiles)
         return tile * size(low) + tile.at_most(taller), (tile < taller).convert("int64") + size(low)
 
-    def _slab(self, number: Size) -> _Slab:
-        steps = self.blocking.slab
-        starts = tuple(at * step for at, step in zip(unflatten(number, self.slabs), steps))
+    def _k_block(self, number: Size) -> _KBlock:
+        steps = self.blocking.k_block
+        starts = tuple(at * step for at, step in zip(unflatten(number, self.k_blocks), steps))
         counts = tuple(
             step if isinstance(extent, int) and extent % step == 0 else minimum(step, extent - at)
             for step, extent, at in zip(steps, self.depths, starts)
         )
         panels, depth = self.panels.shape[1], product(self.depths)
         row = (self.batch * panels + self.panel) * depth + starts[0] * self.depths[1] + starts[1]
-        return _Slab(number, starts, counts, self.kernel.size(row * self.width))
+        return _KBlock(number, starts, counts, self.kernel.size(row * self.width))
 
-    def _widening(self, slab: _Slab, wide: Buffer) -> Reader:
+    def _widening(self, k_block: _KBlock, wide: Buffer) -> Reader:
         def read(offset: Value) -> Value:
-            vector = weights(self.kernel, self.anchor, slab.base)(offset)
+            vector = weights(self.kernel, self.anchor, k_block.base)(offset)
             wide.store(offset, vector)
             return vector
 
@@ -210,38 +212,38 @@ class _Task:
         kernel, heights = self.kernel, self._heights()
         wide = None
         if ITEMSIZE[self.panels.dtype] < ITEMSIZE[self.anchor.dtype] or self.anchor.args[2:]:
-            # The first tile widens the slab for the others.
-            size = estimate(product(self.blocking.slab)) * self.span
+            # The first tile widens the K block for the others.
+            size = estimate(product(self.blocking.k_block)) * self.span
             wide = kernel.scratch(self.anchor.dtype, size)
-        with kernel.each(product(self.slabs)) as number:
-            slab = self._slab(number)
-            is_last = kernel.size(product(self.slabs) - 1 - number).equals(0)
+        with kernel.each(product(self.k_blocks)) as number:
+            k_block = self._k_block(number)
+            is_last = kernel.size(product(self.k_blocks) - 1 - number).equals(0)
             with kernel.loop(first, stop, self.blocking.block_tiles) as tile:
                 place, (row, height) = (tile - first, stop - first), self._rows_of(tile)
                 top = row.at_most(kernel.size(self.rows - heights[0])) if self._overlaps else row
                 for rows in heights:
                     with kernel.when(height.equals(rows)) if heights[1:] else nullcontext():
                         if wide is None:
-                            stored = weights(kernel, self.anchor, slab.base)
-                            self._multiply(slab, top, rows, place, stored)
+                            stored = weights(kernel, self.anchor, k_block.base)
+                            self._multiply(k_block, top, rows, place, stored)
                             continue
                         with kernel.when(place[0].equals(0)):
-                            self._multiply(slab, top, rows, place, self._widening(slab, wide))
+                            self._multiply(k_block, top, rows, place, self._widening(k_block, wide))
                         with kernel.when(place[0] > 0):
-                            self._multiply(slab, top, rows, place, wide.vectors(kernel.lanes))
+                            self._multiply(k_block, top, rows, place, wide.vectors(kernel.lanes))
                 with kernel.when(is_last), kernel.loop(0, height) as step:
                     at = (self.batch, kernel.index(row + step, self.rows), self.panel * self.width)
                     start = place[0] * self.sums_step + (row - top + step) * self.span
                     finish(kernel, self.anchor, self.sums, start, at, self.span)
 
-    def _prefetcher(self, slab: _Slab, number: Value, count: Value) -> Callable[[], None]:
-        """What tile `number` of `count` fetches at each step."""
+    def _prefetcher(self, k_block: _KBlock, number: Value, count: Value) -> Callable[[], None]:
+        """Emits, when called, the prefetches of the next K block for tile `number` of `count`."""
         line = CACHE_LINE // ITEMSIZE[self.panels.dtype]
         # Few tiles must each fetch more, and an unknown number may be few.
         lines = -(-self.width // (line * (self.tiles if isinstance(self.tiles, int) else 2)))
         pace = (count + (self.width - 1)) / count
-        length = self.kernel.size(product(slab.counts) * self.span)
-        position = Variable(slab.base + length + number * length / count)
+        length = self.kernel.size(product(k_block.counts) * self.span)
+        position = Variable(k_block.base + length + number * length / count)
 
         def fetch() -> None:
             for at in range(lines):
@@ -251,7 +253,7 @@ class _Task:
         return fetch
 
     def _prefetch_epilogue(self, first: Size, rows: int, panel: Size) -> None:
-        """The result, and any residual, would otherwise be waited for with nothing else to do."""
+        """Prefetches a tile's part of the result and of any residual, ahead of the epilogue."""
         kernel, order = self.kernel, -1 if self.anchor.attrs["interleaved"] else 1
         if not kernel.exceeds_cache(self.anchor):
             return
@@ -264,27 +266,27 @@ class _Task:
                     kernel.prefetch(shaped, (*leading, panel * self.width + column))
 
     def _multiply(
-        self, slab: _Slab, row: Value, rows: int, place: tuple[Value, Value], read: Reader
+        self, k_block: _KBlock, row: Value, rows: int, place: tuple[Value, Value], read: Reader
     ) -> None:
         kernel, lanes = self.kernel, self.kernel.lanes
         first = kernel.index(row, self.rows - rows + 1)
-        fetch = self._prefetcher(slab, *place)
-        steps = kernel.rolled if estimate(product(slab.counts)) <= _SHALLOW else kernel.each
+        fetch = self._prefetcher(k_block, *place)
+        steps = kernel.rolled if estimate(product(k_block.counts)) <= _SHALLOW else kernel.each
         with kernel.each(self.blocking.group) as member:
             start = place[0] * self.sums_step + kernel.size(member * self.width)
             tile = Tile(kernel, rows, self.width // lanes)
             self._prefetch_epilogue(first, rows, self.panel + member)
-            with kernel.each(slab.counts[0]) as outer, steps(slab.counts[1]) as inner:
-                step = kernel.size(flatten((member, outer, inner), (0, *slab.counts)))
+            with kernel.each(k_block.counts[0]) as outer, steps(k_block.counts[1]) as inner:
+                step = kernel.size(flatten((member, outer, inner), (0, *k_block.counts)))
                 vectors = [read(step * self.width + at) for at in range(0, self.width, lanes)]
                 fetch()
-                at = (slab.starts[0] + outer, slab.starts[1] + inner)
+                at = (k_block.starts[0] + outer, k_block.starts[1] + inner)
                 tile.accumulate(
                     lambda r: left(kernel, self.a, (self.batch, first + r, *at)), vectors
                 )
-            # Each slab is summed apart. One running sum over a deep product would drift.
-            if slab.number != 0:
-                with kernel.when(kernel.size(slab.number) > 0):
+            # Each K block is summed apart. One running sum over a deep product would drift.
+            if k_block.number != 0:
+                with kernel.when(kernel.size(k_block.number) > 0):
                     tile.add_spilled(self.sums, start)
             tile.spill(self.sums, start, self.span)
 
@@ -308,7 +310,7 @@ def schedule(kernel: Kernel) -> None:
         wanted = ceildiv(_COARSE_TASKS * kernel.machine.cores, batches * (count // blocking.group))
         blocks = maximum(blocks, minimum(wanted, tiles // _FEWEST_BLOCK_TILES))
     tasks = (batches, blocks, count // blocking.group)
-    with kernel.shared(product(tasks), work) as task:
+    with kernel.parallel(product(tasks), work) as task:
         batch, block, group = unflatten(task, tasks)
         first, stop = (kernel.size((block + end) * tiles // blocks) for end in (0, 1))
         _Task(kernel, anchor, blocking, batch, group * blocking.group).emit(first, stop)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tvmcast.passes.codegen.builder import elementwise
 from tvmcast.passes.codegen.builder.code import Buffer, Value
-from tvmcast.passes.codegen.cpu import pairs, quads
+from tvmcast.passes.codegen.cpu import int8_dots, pairs
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.ir.graph import Node
@@ -16,7 +16,10 @@ Reader = Callable[[Value], Value]
 
 
 def most_rows(anchor: Node, vectors: int, machine: Machine) -> int:
-    """`pmaddubsw` needs a register for its pairs, and another for the ones that add them."""
+    """The height of the tallest register tile that is `vectors` wide.
+
+    `pmaddubsw` needs a register for its pairs, and another for the ones that add them.
+    """
     takes_two_steps = anchor.op == "integer_gemm" and machine.byte_dot == "pmadd"
     return machine.tile_rows(vectors, spare=3 if takes_two_steps else 1)
 
@@ -26,11 +29,11 @@ def left(kernel: Kernel, a: Node, index: tuple[Size, ...]) -> Value:
     if a.rank == len(index):
         return kernel.value(a, index)
     parts = [kernel.value(a, (*index, at)) for at in range(estimate(a.shape[-1]))]
-    return quads.join(parts) if a.dtype == "uint8" else pairs.join(*parts)
+    return int8_dots.join(parts) if a.dtype == "uint8" else pairs.join(*parts)
 
 
 def prefetch_weights(kernel: Kernel, anchor: Node, position: Value) -> None:
-    """Positions count the weights as they are once widened. Nibbles take half that room."""
+    """Prefetches the weights at `position`, which counts them as widened from any nibbles."""
     is_nibbles = anchor.op == "integer_gemm" and anchor.args[2:]
     kernel.buffers[anchor.args[1]].prefetch(position >> 1 if is_nibbles else position)
 
@@ -38,7 +41,7 @@ def prefetch_weights(kernel: Kernel, anchor: Node, position: Value) -> None:
 def weights(kernel: Kernel, anchor: Node, base: Value) -> Reader:
     _, panels, *grid = anchor.args
     if grid and anchor.op == "integer_gemm":
-        return lambda offset: quads.from_nibbles(kernel, panels, grid[0], base + offset)
+        return lambda offset: int8_dots.from_nibbles(kernel, panels, grid[0], base + offset)
 
     def read(offset: Value) -> Value:
         position, width = base + offset, estimate(panels.shape[3])

@@ -30,7 +30,7 @@ def schedule(kernel: Kernel) -> None:
 
     clear(0)
     with (
-        kernel.shared(rows.numel, rows.numel // kernel.lanes) as at,
+        kernel.parallel(rows.numel, rows.numel // kernel.lanes) as at,
         kernel.when(kernel.value(rows, (at,)) > 0, probability=1e-6),
     ):
         clear(at + 1)

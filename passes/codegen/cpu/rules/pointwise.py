@@ -19,15 +19,15 @@ _SHORT_ROW, _BAND = 64, 8
 
 
 def positions(
-    kernel: Kernel, shape: Shape, along: range, shared: bool = True, chains: int = 1
+    kernel: Kernel, shape: Shape, along: range, parallel: bool = True, chains: int = 1
 ) -> Iterator[Shape]:
     """Visits `shape` with vectors that run along the axes in `along`, taken as one."""
     inner, outer = shape[along.start : along.stop], shape[: along.start] + shape[along.stop :]
     length = product(inner)
     blocks = 1 if isinstance(length, int) and length <= _BLOCK else ceildiv(length, _BLOCK)
-    work = product(outer) * ceildiv(length, kernel.lanes) * len(kernel.nodes) if shared else 0
+    work = product(outer) * ceildiv(length, kernel.lanes) * len(kernel.nodes) if parallel else 0
     split = (*outer[: along.start], blocks, *outer[along.start :])
-    with kernel.shared(product(split), work) as task:
+    with kernel.parallel(product(split), work) as task:
         at = unflatten(task, split)
         start = at[along.start] * _BLOCK
         for column in kernel.vectors(length, start, None if blocks == 1 else _BLOCK, chains):
@@ -49,7 +49,7 @@ def _in_bands(kernel: Kernel, shape: Shape, swapped: int) -> Iterator[Shape]:
     """Visits a few rows at a time all the way along `swapped`, so both sides move in long runs."""
     *outer, rows, length = shape
     split = (*ops.replaced(outer, swapped, 1), ceildiv(rows, _BAND), shape[swapped])
-    with kernel.shared(product(split), ceildiv(product(shape), kernel.lanes) * 4) as task:
+    with kernel.parallel(product(split), ceildiv(product(shape), kernel.lanes) * 4) as task:
         *at, band, place = unflatten(task, split)
         first = kernel.size(band * _BAND)
         with kernel.loop(first, (first + _BAND).at_most(kernel.size(rows))) as step:
@@ -132,7 +132,7 @@ def _interleaved_axis(source: Node) -> int | None:
 
 def _with_innermost(kernel: Kernel, shape: Shape, axis: int) -> Iterator[Shape]:
     outer = ops.replaced(shape[:-1], axis, 1)
-    with kernel.shared(product(outer), product(shape)) as task, kernel.each(shape[axis]) as at:
+    with kernel.parallel(product(outer), product(shape)) as task, kernel.each(shape[axis]) as at:
         for column in kernel.vectors(shape[-1]):
             yield (*ops.replaced(unflatten(task, outer), axis, at), column)
 
@@ -160,9 +160,9 @@ def _joins_rows(kernel: Kernel) -> bool:
 
 
 def _row_by_row(kernel: Kernel) -> None:
-    """A loop for each part spares each vector the test of which part it lies in."""
+    """Concatenates with a loop for each part, so that no vector tests which part it lies in."""
     outer, work = kernel.root.shape[:-1], ceildiv(kernel.root.numel, kernel.lanes) * 4
-    with kernel.shared(product(outer), work) as task:
+    with kernel.parallel(product(outer), work) as task:
         row = unflatten(task, outer)
         start: Size = 0
         for part in kernel.root.args:

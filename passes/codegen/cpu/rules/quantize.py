@@ -45,7 +45,7 @@ def _rotated(kernel: Kernel, vectors: list[Value]) -> list[Value]:
 
 
 def _signs_of_infinities(x: Value) -> Value:
-    """NaN stays as it is."""
+    """Maps infinities to their signs and finite values to zero, and keeps NaN."""
     return ((x > -math.inf) & (x < math.inf)).select(0.0, x.at_most(1.0).at_least(-1.0))
 
 
@@ -55,7 +55,7 @@ def schedule(kernel: Kernel) -> None:
     (x,), rows, depth = node.args, node.shape[0], estimate(node.shape[1])
     block, levels = node.attrs["block"], float(node.attrs["levels"])
     span = max(block, GROUP)
-    with kernel.shared(rows, rows * (depth // lanes) * (len(kernel.nodes) + 4)) as row:
+    with kernel.parallel(rows, rows * (depth // lanes) * (len(kernel.nodes) + 4)) as row:
         plain = kernel.scratch("float32", depth)
         kept = kernel.scratch("float32", depth) if block > 1 else plain
         # As integers, magnitudes keep their order, and NaN is the greatest.

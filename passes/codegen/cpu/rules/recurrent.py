@@ -18,14 +18,14 @@ def schedule(kernel: Kernel) -> None:
     kind, reverse = node.attrs["cell"], node.attrs["reverse"]
     gates = ops.GATES[kind]
 
-    for state, row, unit in positions(kernel, initial.shape, range(2, 3), shared=False):
+    for state, row, unit in positions(kernel, initial.shape, range(2, 3), parallel=False):
         value = kernel.value(initial, (state, row, unit))
         kernel.store((state, steps if reverse else 0, row, unit), value)
 
     rows = even_rows(batch, kernel.machine.tile_rows(gates))
     tasks = (panels.shape[0], ceildiv(batch, rows))
     work = product(tasks) * hidden * gates * (rows + 2)
-    with kernel.each(steps) as step, kernel.shared(product(tasks), work) as task:
+    with kernel.each(steps) as step, kernel.parallel(product(tasks), work) as task:
         before = serial.times(node, step)[1]
         panel, group = unflatten(task, tasks)
         first, last = kernel.size(group * rows), kernel.size(batch - 1)

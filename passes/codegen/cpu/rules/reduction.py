@@ -77,7 +77,7 @@ def _emit(kernel: Kernel, reductions: list[Node], along: range, chains: int) -> 
 
     columns: Size = 1 if in_row else ceildiv(length, kernel.lanes)
     tasks = (*outer_kept, columns)
-    with kernel.shared(product(tasks), product(tasks) * terms * len(kernel.nodes)) as task:
+    with kernel.parallel(product(tasks), product(tasks) * terms * len(kernel.nodes)) as task:
         *row, column = unflatten(task, tasks)
         if in_row:
             process((*row, *[0] * len(inner)))

@@ -12,7 +12,7 @@ _RUN = 128
 
 @schedules("check", "cpu")
 def check(kernel: Kernel) -> None:
-    """The threads note a failure, and the calling thread, which alone can, raises it."""
+    """Checks values in parallel, and raises on the calling thread, which alone can."""
     node = kernel.root
     x, valid = node.args
     for index in positions(kernel, node.shape, range(max(node.rank - 1, 0), node.rank)):
@@ -29,7 +29,7 @@ def scan(kernel: Kernel) -> None:
     inner = node.shape[axis + 1 :]
     length = product(inner)
     tasks = (*node.shape[:axis], ceildiv(length, kernel.lanes))
-    with kernel.shared(product(tasks), product(tasks) * node.shape[axis] * 4) as task:
+    with kernel.parallel(product(tasks), product(tasks) * node.shape[axis] * 4) as task:
         *outer, column = unflatten(task, tasks)
         with kernel.vector_at(kernel.size(column * kernel.lanes), length) as position:
             rest = unflatten(position, inner)
@@ -57,7 +57,7 @@ def scatter(kernel: Kernel) -> None:
     span = _RUN if isinstance(length, int) and length > _RUN else None
     tasks = (*apart, ceildiv(length, span) if span else 1)
     work = ceildiv(values.numel, kernel.lanes if writes_runs else 1)
-    with kernel.shared(product(tasks), work) as task, kernel.each(product(in_turn)) as step:
+    with kernel.parallel(product(tasks), work) as task, kernel.each(product(in_turn)) as step:
         *own, run = unflatten(task, tasks)
         index = [a + b for a, b in zip(own, unflatten(step, in_turn))]
         for column in kernel.vectors(length, run * _RUN, span):

@@ -148,7 +148,7 @@ def schedule(kernel: Kernel) -> None:
     *leading, extent = kernel.root.shape
     message = "a row of more than 2^32 elements cannot be sorted"
     kernel.require(kernel.size(extent) <= _POSITION, "ValueError", message)
-    with kernel.shared(product(leading), kernel.root.numel * 16) as task:
+    with kernel.parallel(product(leading), kernel.root.numel * 16) as task:
         row = _Row(kernel, unflatten(task, leading))
         row.write_entries()
         row.order()

@@ -50,7 +50,7 @@ class _Stencil:
                 yield tap
 
     def _prefetch(self, row: Shape, first: Size, channel: Size) -> None:
-        """What the tile from `first` is the first to touch. The CPU cannot follow so many runs."""
+        """Prefetches what the tile from `first` is the first to touch: a CPU follows fewer runs."""
         kernel, (down, across) = self.kernel, self.anchor.attrs["stride"]
         bottom = self._source(0, row[1], self.taps[0] - 1)
         left = self._source(1, first, self.taps[1] - across)
@@ -93,7 +93,7 @@ class _Stencil:
         *rows, width, channels = self.anchor.shape
         tasks = (*rows, ceildiv(width, _TILE))
         work = product(rows) * width * product(self.taps) * ceildiv(channels, kernel.lanes)
-        with kernel.shared(product(tasks), work) as task:
+        with kernel.parallel(product(tasks), work) as task:
             *row, tile = unflatten(task, tasks)
             start, stop = kernel.size(tile * _TILE), kernel.size(tile * _TILE + _TILE)
             lowest = kernel.size(self._source(last, tile * _TILE, 0))

@@ -96,7 +96,7 @@ def emit(kernel: Kernel, source: Node, across: Run, along: Run) -> None:
     height, width, side = _length(shape, across), _length(shape, along), _BLOCK * lanes
     others = [1 if axis in across or axis in along else extent for axis, extent in enumerate(shape)]
     tasks = (*others, ceildiv(height, side), ceildiv(width, side))
-    with kernel.shared(product(tasks), product(tasks) * side * _BLOCK * 4) as task:
+    with kernel.parallel(product(tasks), product(tasks) * side * _BLOCK * 4) as task:
         *rest, block_row, block_column = unflatten(task, tasks)
         following = unflatten(kernel.index(kernel.size(task + 1), product(tasks)), tasks)
 
@@ -104,7 +104,7 @@ def emit(kernel: Kernel, source: Node, across: Run, along: Run) -> None:
             return reshape_index(_index(shape, tuple(others), runs), shape, kernel.root.shape)
 
         def prefetch(top: Value, left: Value) -> None:
-            """The same square of the next task. Its rows are too many for the CPU to follow."""
+            """Prefetches the next task's square, whose rows are too many for the CPU."""
             *others, next_row, next_column = following
             top += kernel.size((next_row - block_row) * side)
             column = kernel.index(left + kernel.size((next_column - block_column) * side), width)
@@ -117,7 +117,7 @@ def emit(kernel: Kernel, source: Node, across: Run, along: Run) -> None:
             return kernel.loop(first, (first + _BLOCK).at_most(kernel.size(ceildiv(extent, lanes))))
 
         def each_lane() -> Iterator[Any]:
-            """Code that runs once takes a loop, and memory, in place of a statement for each."""
+            """Yields each lane's number, or one loop's counter if the code is rolled."""
             if once:
                 with kernel.loop(0, lanes, lanes) as lane:
                     yield lane

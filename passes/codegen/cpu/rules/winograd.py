@@ -46,7 +46,7 @@ def _transformed(matrix: Matrix, square: list[list[Value]]) -> list[list[Value]]
 @contextlib.contextmanager
 def _each_tile(kernel: Kernel, grid: Shape, channels: Size, reach: int) -> Iterator[Shape]:
     work = product(grid) * ceildiv(channels, kernel.lanes) * reach**3
-    with kernel.shared(product(grid), work) as task:
+    with kernel.parallel(product(grid), work) as task:
         yield unflatten(task, grid)
 
 

@@ -1,6 +1,6 @@
 """Schedule rules. Importing one adds it to the op table."""
 
-from tvmcast.passes.codegen.builder import alignments, serial  # noqa: F401
+from tvmcast.passes.codegen.builder import ctc, serial  # noqa: F401
 from tvmcast.passes.codegen.gpu.rules import (  # noqa: F401
     attention,
     ordering,

@@ -8,7 +8,7 @@ In 16 bits on a matrix unit, each wavefront takes 16 queries:
       mixed = mixed * decay + scores * values
     divide by the running sum, the epilogue, and store
 
-Anything else is `team_attention`'s.
+Anything else is `subwarp_attention`'s.
 """
 
 import functools
@@ -16,18 +16,18 @@ import math
 
 from tvmcast.passes.codegen.builder import elementwise
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
-from tvmcast.passes.codegen.gpu import team_attention
+from tvmcast.passes.codegen.gpu import subwarp_attention
 from tvmcast.passes.codegen.gpu.kernel import Kernel
 from tvmcast.passes.codegen.gpu.machine import SIDE, THREADS, MatrixUnit
 from tvmcast.passes.codegen.gpu.matrix_unit import STEPS, Wavefront
-from tvmcast.passes.codegen.gpu.product import row_by_row, slab_bytes
+from tvmcast.passes.codegen.gpu.product import band_bytes, row_by_row
 from tvmcast.passes.codegen.gpu.staging import Operand, Stager
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.table import schedules
 from tvmcast.runtime.core.dtypes import HALVES
 from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate
 
-_KEYS, _CHUNK, _SLAB = 64, STEPS * SIDE, 32
+_KEYS, _CHUNK, _BAND = 64, STEPS * SIDE, 32
 _LARGEST_HEAD = 128
 """A larger one would not fit the registers."""
 
@@ -58,7 +58,7 @@ class _Block:
         self.starts, nbytes = {}, 0
         for each in (*self.keys.values(), *self.values.values()):
             self.starts[each], nbytes = nbytes, nbytes + each.nbytes
-        nbytes = max(nbytes, asking.nbytes, slab_bytes(_SLAB, self.width, "float32"))
+        nbytes = max(nbytes, asking.nbytes, band_bytes(_BAND, self.width, "float32"))
         self.memory = kernel.shared_memory("float32", nbytes // 4)
         self.queries = [self._queries(asking, depth) for depth in depths]
         self.mixed = [wave.zeros() for _ in range(0, estimate(features), SIDE)]
@@ -100,7 +100,7 @@ class _Block:
             for down, column, square, at in wave.cells(scores):
                 if down == row:
                     score = square.load(at)
-                    score = team_attention.masked(
+                    score = subwarp_attention.masked(
                         kernel, self.anchor, score, *place, first_key + column
                     )
                     own.append((square, at, score))
@@ -153,7 +153,7 @@ class _Block:
         )
         _, queries, _, features = anchor.shape
         for row, column, value in row_by_row(
-            kernel, self.memory, cells, (self.rows, self.width), _SLAB
+            kernel, self.memory, cells, (self.rows, self.width), _BAND
         ):
             with kernel.when(
                 (self.top + row < kernel.size(queries)) & (column < kernel.size(features))
@@ -174,7 +174,7 @@ def schedule(kernel: Kernel) -> None:
         max(estimate(x.shape[3]) for x in anchor.args[:3]),
     )
     fits = dtype in HALVES and not others and head <= _LARGEST_HEAD
-    if unit and fits and not team_attention.splits_keys(anchor):
+    if unit and fits and not subwarp_attention.splits_keys(anchor):
         _Block(kernel, anchor, unit).emit()
     else:
-        team_attention.Teams(kernel, anchor).emit()
+        subwarp_attention.SubWarps(kernel, anchor).emit()

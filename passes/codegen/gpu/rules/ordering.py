@@ -141,7 +141,7 @@ def scan(kernel: Kernel) -> None:
 
 @schedules("scatter", "gpu")
 def copy_base(kernel: Kernel) -> None:
-    """Unless the result has taken its place, as a cache's does."""
+    """Copies a scatter's base to its result, unless they share memory, as in a cache."""
     base = kernel.root.args[0]
     with kernel.thread_in(base.shape) as index:
         if base.op != "input":
@@ -153,10 +153,7 @@ def copy_base(kernel: Kernel) -> None:
 
 @schedules("scatter", "gpu")
 def scatter(kernel: Kernel) -> None:
-    """Values that meet are taken in order by one thread, so the result is the CPU's.
-
-    If their targets have been sorted, each target has a thread. Otherwise all share one.
-    """
+    """Scatters with one thread for all values that meet, in order, as the CPU does."""
     node = kernel.root
     shape, axes = node.args[1].shape, node.attrs["axes"]
     apart = tuple(n if axis in axes else 1 for axis, n in enumerate(shape))

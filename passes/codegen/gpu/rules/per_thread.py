@@ -22,7 +22,7 @@ def together(kernel: Kernel) -> None:
 
 @schedules("check", "gpu")
 def check(kernel: Kernel) -> None:
-    """What fails becomes zero, so that the kernels after it stay inside their memory."""
+    """Checks values, and zeroes those that fail, so that later kernels stay in bounds."""
     x, valid = kernel.root.args
     with kernel.thread_in(x.shape) as index:
         holds = kernel.value(valid, index)

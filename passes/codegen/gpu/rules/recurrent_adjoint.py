@@ -1,6 +1,6 @@
 """A recurrent layer's backward pass: one launch for each step."""
 
-from tvmcast.passes.codegen.builder import backpropagation
+from tvmcast.passes.codegen.builder import recurrent_gradients
 from tvmcast.passes.codegen.builder.code import Variable
 from tvmcast.passes.codegen.gpu.kernel import Kernel
 from tvmcast.passes.ir.table import schedules
@@ -9,7 +9,7 @@ from tvmcast.passes.ir.table import schedules
 @schedules("recurrent_adjoint", "gpu")
 def start(kernel: Kernel) -> None:
     with kernel.thread_in(kernel.root.shape[2:]) as (row, unit):
-        backpropagation.start(kernel, row, unit)
+        recurrent_gradients.start(kernel, row, unit)
 
 
 @schedules("recurrent_adjoint", "gpu")
@@ -21,8 +21,8 @@ def step(kernel: Kernel) -> None:
     with kernel.thread_in((batch, hidden)) as (row, unit):
         total = Variable(kernel.constant(0, node.dtype))
         with kernel.each(width // hidden) as gate, kernel.each(hidden) as k:
-            term = backpropagation.gate_gradient(kernel, time, row, gate, k)
+            term = recurrent_gradients.gate_gradient(kernel, time, row, gate, k)
             total.set(
                 kernel.fma(term, kernel.value(weight, (gate * hidden + k, unit)), total.get())
             )
-        backpropagation.step_back(kernel, time, row, unit, total.get())
+        recurrent_gradients.step_back(kernel, time, row, unit, total.get())

@@ -1,4 +1,4 @@
-"""Reductions, softmax, the norms and matrix-vector products: a team of threads for each row.
+"""Reductions, softmax, the norms and matrix-vector products: a group of threads for each row.
 
 Neighbouring threads take neighbouring terms if the row ends the tensor, and else neighbouring rows.
 """
@@ -21,7 +21,7 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (max(at_least, 1) - 1).bit_length()
 
 
-class _Teams:
+class _ThreadGroups:
     def __init__(self, kernel: Kernel, first: Node) -> None:
         self.kernel, self.shape, self.kept = kernel, first.args[0].shape, first.shape
         axes = first.attrs["axes"]
@@ -37,12 +37,12 @@ class _Teams:
             else min(THREADS // abreast, wanted)
         )
         self.count, thread = THREADS // self.size, kernel.thread
-        self.team, self.member = thread & self.count - 1, thread / self.count
+        self.group, self.member = thread & self.count - 1, thread / self.count
         if self.in_row:
-            self.team, self.member = thread / self.size, thread & self.size - 1
+            self.group, self.member = thread / self.size, thread & self.size - 1
         (block,) = kernel.block_in((ceildiv(rows, self.count),))
         # Threads past the last row repeat it, because all must reach each barrier.
-        position = kernel.size(block * self.count) + self.team
+        position = kernel.size(block * self.count) + self.group
         self.is_real = position < kernel.size(rows)
         self.row = unflatten(kernel.clamped(position, rows), self.kept)
 
@@ -68,12 +68,12 @@ class _Teams:
         memory = kernel.shared_memory(storage_dtype(value.dtype), parts * self.count)
         with kernel.when((self.member & shuffled - 1).equals(0)):
             stored = elementwise.to_storage(value, value.dtype)
-            memory.store(self.member / shuffled * self.count + self.team, stored)
+            memory.store(self.member / shuffled * self.count + self.group, stored)
         kernel.barrier()
         total = Variable(kernel.identity(combine, value.dtype))
         with kernel.loop(0, parts) as part:
             partial = elementwise.from_storage(
-                memory.load(part * self.count + self.team), value.dtype
+                memory.load(part * self.count + self.group), value.dtype
             )
             total.set(elementwise.apply(combine, total.get(), partial))
         return total.get()
@@ -99,13 +99,13 @@ class _Teams:
 @schedules("reduce", "gpu")
 def schedule(kernel: Kernel) -> None:
     reductions = [node for node in kernel.nodes if node.op == "reduce"]
-    teams = _Teams(kernel, reductions[0])
+    groups = _ThreadGroups(kernel, reductions[0])
     for node in reductions:
-        kernel.given[node] = teams.fold(node)
-    with kernel.when(teams.is_real):
-        if kernel.root.numel == product(teams.kept):
-            with kernel.when(teams.member.equals(0)):
-                kernel.write(teams.row, teams.kept)
+        kernel.given[node] = groups.fold(node)
+    with kernel.when(groups.is_real):
+        if kernel.root.numel == product(groups.kept):
+            with kernel.when(groups.member.equals(0)):
+                kernel.write(groups.row, groups.kept)
         else:
-            for index in teams.positions():
-                kernel.write(index, teams.shape)
+            for index in groups.positions():
+                kernel.write(index, groups.shape)

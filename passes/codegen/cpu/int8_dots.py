@@ -59,7 +59,10 @@ def join(codes: list[Value]) -> Value:
 
 
 def dot(kernel: Kernel, left: Value, right: Value, total: Value) -> Value:
-    """`right` holds signed codes, and `left` whichever kind the machine takes."""
+    """Adds the dot product of each lane's four bytes to `total`.
+
+    `right` holds signed codes, and `left` whichever kind the machine takes.
+    """
     lanes, form = total.lanes, _FORMS.get(kernel.machine.byte_dot or "")
     if form is None:
         for shift in range(0, 32, 8):

@@ -15,7 +15,7 @@ def _padded(x: Node, axis: int) -> Node:
 
 
 def _is_narrow(weight: Node) -> bool:
-    """Whether the model has clamped it to a range in which no instruction saturates."""
+    """Whether the model has clamped these codes to a range in which no instruction saturates."""
     bounds: dict[str, object] = {}
     while weight.op in (*ops.VIEWS, "minimum", "maximum"):
         if weight.op not in ops.VIEWS and weight.args[1].op == "full":

@@ -18,8 +18,9 @@ def _log_of_sum(logs: list[Value]) -> Value:
 
 @schedules("alignments", "cpu", "gpu")
 def alignments(kernel: Evaluator) -> None:
-    """From emissions [batch, frames, states], and whether each state may be reached by a skip.
+    """Computes CTC's forward variables from the emissions [batch, frames, states].
 
+    The second operand says whether each state may be reached by a skip.
     Gives the log-probability of all paths to each state after 0 to `frames` frames. Two states that
     are never reached come first, so that every state has two before it.
     """
@@ -27,7 +28,7 @@ def alignments(kernel: Evaluator) -> None:
     emissions, skips = node.args
     batch, frames, states = emissions.shape
     never = kernel.constant(-math.inf, node.dtype)
-    with kernel.shared(batch, emissions.numel * 4) as row:
+    with kernel.parallel(batch, emissions.numel * 4) as row:
         with kernel.each(states + 2) as state:
             kernel.store((row, 0, state), kernel.size(state).equals(2).select(0.0, never))
         with kernel.each(frames) as frame:

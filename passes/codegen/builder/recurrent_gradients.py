@@ -22,7 +22,7 @@ def states(kernel: Evaluator) -> range:
 
 
 def start(kernel: Evaluator, row: Size, unit: Size) -> None:
-    """Nothing follows the last states."""
+    """Copies the gradients of the last states, to which no later step adds."""
     for state in states(kernel):
         index = (state, kernel.root.shape[1] - 1, row, unit)
         kernel.store(index, kernel.value(kernel.root.args[0], index))

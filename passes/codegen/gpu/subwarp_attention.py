@@ -1,10 +1,10 @@
-"""Attention with no matrix unit: a team of lanes shares the features of a few queries.
+"""Attention with no matrix unit: a sub-warp of lanes shares the features of a few queries.
 
     for each key:
       each lane multiplies its features, and shuffles add them up to the score
       mixed = mixed * decay + exp(score - running maximum) * value
 
-With very few queries, as for one new token, a block takes one query and its teams split the keys.
+With very few queries, as for a new token, a block takes one, and its sub-warps split the keys.
 """
 
 import math
@@ -18,7 +18,7 @@ from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate
 
 _FEW_QUERIES, _FEATURES_PER_LANE, _HELD_PER_LANE = 4, 8, 32
-_SMALLEST_TEAM, _LARGEST_TEAM = 4, 32
+_SMALLEST_SUBWARP, _LARGEST_SUBWARP = 4, 32
 
 
 def splits_keys(attention: Node) -> bool:
@@ -67,15 +67,15 @@ class _Query:
             mixed.set(kernel.fma(weight, value, mixed.get()))
 
 
-class Teams:
+class SubWarps:
     def __init__(self, kernel: Kernel, anchor: Node) -> None:
         self.kernel, self.anchor, self.splits = kernel, anchor, splits_keys(anchor)
         (query, key, _), (batches, queries, heads, features) = anchor.args[:3], anchor.shape
         widest = max(1, *(estimate(x.shape[3]) for x in anchor.args[:3]))
         size = 1 << ((widest - 1) // _FEATURES_PER_LANE).bit_length()
-        self.size = min(max(size, _SMALLEST_TEAM), _LARGEST_TEAM)
+        self.size = min(max(size, _SMALLEST_SUBWARP), _LARGEST_SUBWARP)
         self.count, self.member = THREADS // self.size, kernel.thread & self.size - 1
-        self.team = kernel.thread >> self.size.bit_length() - 1
+        self.subwarp = kernel.thread >> self.size.bit_length() - 1
         each = 1 if self.splits else min(4, _HELD_PER_LANE * self.size // widest)
         self.rows = 1 if self.splits else each * self.count
         self.batch, self.head, tile = kernel.block_in((batches, heads, ceildiv(queries, self.rows)))
@@ -84,7 +84,7 @@ class Teams:
             kernel.size(tile * self.rows),
         )
         first, outputs = (
-            self.top if self.splits else self.top + self.team * each,
+            self.top if self.splits else self.top + self.subwarp * each,
             -(-estimate(features) // self.size),
         )
         self.queries = [
@@ -124,26 +124,26 @@ class Teams:
             value = mixed * kernel.normaliser(self.anchor, total)
             kernel.finish(self.anchor, (self.batch, *index), value)
 
-    def _join_teams(self, query: _Query) -> None:
+    def _join_subwarps(self, query: _Query) -> None:
         kernel, dtype, width = self.kernel, self.anchor.dtype, len(query.mixed) * self.size
         largest, totals, mixed = (
             kernel.shared_memory(dtype, n * self.count) for n in (1, 1, width)
         )
-        largest.store(self.team, own := query.largest.get())
+        largest.store(self.subwarp, own := query.largest.get())
         kernel.barrier()
-        with kernel.loop(0, self.count) as team:
-            query.largest.set(query.largest.get().at_least(largest.load(team)))
+        with kernel.loop(0, self.count) as subwarp:
+            query.largest.set(query.largest.get().at_least(largest.load(subwarp)))
         query.scale(_shrinking(own, query.largest.get()))
-        totals.store(self.team, query.total.get())
+        totals.store(self.subwarp, query.total.get())
         for at, variable in enumerate(query.mixed):
-            mixed.store(self.team * width + self.member + at * self.size, variable.get())
+            mixed.store(self.subwarp * width + self.member + at * self.size, variable.get())
         kernel.barrier()
         with kernel.loop(0, (kernel.size(width + THREADS - 1) - kernel.thread) / THREADS) as step:
             feature = step * THREADS + kernel.thread
             value, total = (Variable(kernel.constant(0, dtype)) for _ in range(2))
-            with kernel.loop(0, self.count) as team:
-                value.set(value.get() + mixed.load(team * width + feature))
-                total.set(total.get() + totals.load(team))
+            with kernel.loop(0, self.count) as subwarp:
+                value.set(value.get() + mixed.load(subwarp * width + feature))
+                total.set(total.get() + totals.load(subwarp))
             self._finish(query.position, feature, value.get(), total.get())
 
     def emit(self) -> None:
@@ -152,8 +152,8 @@ class Teams:
         visible = visible.at_most(self.top + self.rows) if anchor.attrs["causal"] else visible
         if self.splits:
             with kernel.loop(0, (visible + (self.count - 1)) / self.count) as step:
-                self._step(step * self.count + self.team)
-            self._join_teams(self.queries[0])
+                self._step(step * self.count + self.subwarp)
+            self._join_subwarps(self.queries[0])
             return
         with kernel.loop(0, visible) as key:
             self._step(key)
