@@ -199,7 +199,8 @@ class Scope:
     statements: list[tirx.Stmt] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)
     """What has been computed here, and can be used again by the scopes inside."""
-    is_worth_unrolling: bool = False
+    tile_vectors: int = 0
+    """The width of the register tile that accumulates here, if one does."""
 
     def body(self) -> tirx.Stmt:
         if len(self.statements) > 1:
@@ -215,10 +216,12 @@ class Code:
 
     def __init__(self) -> None:
         self.scopes = [Scope()]
-        self._numbers = itertools.count()
+        self.names = 0
+        """How many have been given out."""
 
     def name(self, prefix: str) -> str:
-        return f"{prefix}{next(self._numbers)}"
+        self.names += 1
+        return f"{prefix}{self.names - 1}"
 
     def emit(self, statement: tirx.Stmt) -> None:
         self.scopes[-1].statements.append(statement)

@@ -1,6 +1,7 @@
 """A CPU kernel under construction."""
 
 import contextlib
+import math
 import operator
 from collections.abc import Iterator
 
@@ -15,7 +16,7 @@ from tvmcast.passes.ir.graph import Graph, Node, topological
 from tvmcast.passes.ir.indexing import broadcast_index, is_tangled, operand_index
 from tvmcast.passes.transforms.attention import FOR_TRAINING
 from tvmcast.runtime.core.dtypes import ITEMSIZE
-from tvmcast.runtime.core.symbolic import Shape, Size, estimate, flatten, terms
+from tvmcast.runtime.core.symbolic import Shape, Size, estimate, flatten, substitute, symbols, terms
 
 CHAINS = 4
 """How many independent chains of arithmetic it takes to keep a core busy."""
@@ -27,7 +28,7 @@ _FOLDED = {
     tirx.Div: operator.floordiv,
     tirx.RShift: operator.rshift,
 }
-_LONGEST_UNROLLED = 8
+_MOST_UNROLLED_STEPS, _MOST_UNROLLED_VALUES = 8, 256
 # TIR has no way to forbid unrolling. LLVM copies no loop that holds this, and emits nothing for it.
 _KEEP_ROLLED = """
 declare void @llvm.sideeffect()
@@ -91,20 +92,43 @@ class Kernel(Evaluator):
         key = size - offset, every_lane
         value: Value | None = self.recall(key)
         if value is None:
-            value = self.scopes[-1].known[key] = super().size(*key)
+            in_tile = self.scopes[-1].tile_vectors and not every_lane
+            value = self._in_tile(key[0]) if in_tile else super().size(*key)
+            self.scopes[-1].known[key] = value
         return value + offset
+
+    def opaque(self, value: Value) -> Value:
+        """The same integer, but one whose origin LLVM cannot see."""
+        return value ^ self.call_number >> 62
+
+    def _in_tile(self, size: Size) -> Value:
+        """Computes a position in a tile's loop as a step from an opaque start.
+
+        LLVM's strength reduction would try every grouping of the start's terms.
+        """
+        outside = len(self.scopes) - 2
+        fixed = {leaf for leaf in symbols(size) if self._indices[leaf].depth <= outside}
+        start = substitute(size, lambda leaf: leaf.expr if leaf in fixed else 0)
+        if not fixed or len(terms(start)) < 2 or fixed & symbols(size - start):
+            return super().size(size)
+        with self.hoisted(outside):
+            first = self.opaque(self.size(start))
+        return first + super().size(size - start)
 
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, trips: int = 4) -> Iterator[Value]:
-        """A loop that LLVM may unroll only if it is short, or its body asks for that.
+        """A loop that LLVM may unroll only if it is short, or holds a narrow tile.
 
         Unrolling the others doubles the time of a build, and gains nothing.
         """
         first, last = (self.constant(end, "int64").number for end in (start, stop))
-        is_short = first is not None and last is not None and last - first <= _LONGEST_UNROLLED
+        steps, before = math.inf if first is None or last is None else last - first, self.names
         with super().loop(start, stop, trips) as step:
             yield step
-            if self.runs_once or not (is_short or self.scopes[-1].is_worth_unrolling):
+            is_short = steps <= _MOST_UNROLLED_STEPS
+            is_short &= steps * (self.names - before) <= _MOST_UNROLLED_VALUES
+            # Beside a narrow tile's few products, the loop's own instructions count.
+            if self.runs_once or not (is_short or self.scopes[-1].tile_vectors in (1, 2)):
                 self.emit(_ROLLED)
 
     @contextlib.contextmanager
@@ -113,8 +137,7 @@ class Kernel(Evaluator):
         if extent == 1:
             yield 0
             return
-        hidden_zero = self.call_number >> 62
-        with self.loop(0, self.size(extent) + hidden_zero, estimate(extent)) as step:
+        with self.loop(0, self.opaque(self.size(extent)), estimate(extent)) as step:
             yield self.index(step, extent)
 
     def _outside(self, anchor: Node | None) -> list[Node]:

@@ -18,8 +18,7 @@ class Tile:
 
     def accumulate(self, scalar_of_row: Callable[[int], Value], vectors: Sequence[Value]) -> None:
         """Adds the outer product of one scalar for each row and one vector for each column."""
-        # Beside so few products, the loop's own instructions count.
-        self._kernel.scopes[-1].is_worth_unrolling = len(vectors) <= 2
+        self._kernel.scopes[-1].tile_vectors = len(vectors)
         for row, cells in enumerate(self.cells):
             scalar = scalar_of_row(row)
             for cell, vector in zip(cells, vectors):

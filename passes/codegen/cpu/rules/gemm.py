@@ -198,7 +198,9 @@ class _Task:
         )
         panels, depth = self.panels.shape[1], product(self.depths)
         row = (self.batch * panels + self.panel) * depth + starts[0] * self.depths[1] + starts[1]
-        return _KBlock(number, starts, counts, self.kernel.size(row * self.width))
+        return _KBlock(
+            number, starts, counts, self.kernel.opaque(self.kernel.size(row * self.width))
+        )
 
     def _widening(self, k_block: _KBlock, wide: Buffer) -> Reader:
         def read(offset: Value) -> Value:

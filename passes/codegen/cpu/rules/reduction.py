@@ -12,6 +12,7 @@ from tvmcast.passes.codegen.cpu.kernel import CHAINS, Kernel
 from tvmcast.passes.codegen.cpu.rules.pointwise import cheapest, trailing_axes
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.table import schedules
+from tvmcast.runtime.core.dtypes import FLOATS
 from tvmcast.runtime.core.symbolic import Shape, Size, ceildiv, product, unflatten
 
 # A float32 accumulator that takes more terms than this loses digits that PyTorch keeps.
@@ -97,4 +98,7 @@ def schedule(kernel: Kernel) -> None:
     def emit(target: Kernel, along: range, chains: int = 1) -> None:
         _emit(target, reductions, along, chains)
 
-    emit(kernel, cheapest(kernel, shape, choices, emit), CHAINS)
+    # One chain is the shortest code, but it would change the rounding of floats.
+    is_exact = not any(node.dtype in FLOATS for node in reductions)
+    chains = 1 if kernel.runs_once and is_exact else CHAINS
+    emit(kernel, cheapest(kernel, shape, choices, emit), chains)
