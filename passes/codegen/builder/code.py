@@ -199,8 +199,10 @@ class Scope:
     statements: list[tirx.Stmt] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)
     """What has been computed here, and can be used again by the scopes inside."""
-    tile_vectors: int = 0
-    """The width of the register tile that accumulates here, if one does."""
+    has_tile: bool = False
+    """Whether a register tile accumulates here."""
+    may_be_copied: bool = False
+    """Whether it pays to unroll or unswitch the loop whose body this is."""
 
     def body(self) -> tirx.Stmt:
         if len(self.statements) > 1:

@@ -92,7 +92,7 @@ class Kernel(Evaluator):
         key = size - offset, every_lane
         value: Value | None = self.recall(key)
         if value is None:
-            in_tile = self.scopes[-1].tile_vectors and not every_lane
+            in_tile = self.scopes[-1].has_tile and not every_lane
             value = self._in_tile(key[0]) if in_tile else super().size(*key)
             self.scopes[-1].known[key] = value
         return value + offset
@@ -117,7 +117,7 @@ class Kernel(Evaluator):
 
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, trips: int = 4) -> Iterator[Value]:
-        """A loop that LLVM may unroll only if it is short, or holds a narrow tile.
+        """A loop that LLVM may copy only if it is short, or its body says that this pays.
 
         Unrolling the others doubles the time of a build, and gains nothing.
         """
@@ -127,8 +127,7 @@ class Kernel(Evaluator):
             yield step
             is_short = steps <= _MOST_UNROLLED_STEPS
             is_short &= steps * (self.names - before) <= _MOST_UNROLLED_VALUES
-            # Beside a narrow tile's few products, the loop's own instructions count.
-            if self.runs_once or not (is_short or self.scopes[-1].tile_vectors in (1, 2)):
+            if self.runs_once or not (is_short or self.scopes[-1].may_be_copied):
                 self.emit(_ROLLED)
 
     @contextlib.contextmanager

@@ -18,7 +18,9 @@ class Tile:
 
     def accumulate(self, scalar_of_row: Callable[[int], Value], vectors: Sequence[Value]) -> None:
         """Adds the outer product of one scalar for each row and one vector for each column."""
-        self._kernel.scopes[-1].tile_vectors = len(vectors)
+        # Beside a narrow tile's few products, the loop's own instructions count.
+        scope = self._kernel.scopes[-1]
+        scope.has_tile, scope.may_be_copied = True, len(vectors) <= 2
         for row, cells in enumerate(self.cells):
             scalar = scalar_of_row(row)
             for cell, vector in zip(cells, vectors):

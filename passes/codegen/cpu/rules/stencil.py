@@ -66,6 +66,8 @@ class _Stencil:
         kernel, last = self.kernel, len(self.taps) - 1
         first = kernel.index(start, self.anchor.shape[-2] - count + 1)
         for channel in kernel.vectors(self.anchor.shape[-1]):
+            # LLVM then moves the tests for rows of padding out of the loop.
+            kernel.scopes[-1].may_be_copied = count > 1
             identity = kernel.identity(self.combine, self.anchor.dtype).spread(kernel.lanes)
             totals = [Variable(identity) for _ in range(count)]
             with contextlib.ExitStack() as loops:
