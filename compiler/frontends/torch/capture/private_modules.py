@@ -71,7 +71,7 @@ class PrivateModules:
             return copies.get(id(module)) if threading.get_ident() == owner else None
 
         def get(module: Module, name: str) -> object:
-            if found := copy_of(module):
+            if (found := copies.get(id(module))) and threading.get_ident() == owner:
                 if reads.bypasses_modules:
                     found.take_over(name)
                 if name == "__dict__":

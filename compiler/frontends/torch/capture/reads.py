@@ -36,6 +36,8 @@ _MUTATORS = (
     "heapreplace insert insort move_to_end pop popitem popleft remove reverse rotate setattr "
     "setdefault setitem shuffle sort subtract update __setattr__ __setitem__"
 )
+_CAPTURE = os.path.dirname(__file__) + "/"
+"""Its code runs at each look at a module, and reads nothing for the model."""
 _READ_VARIABLE = os.environ.__getitem__.__code__
 
 
@@ -173,7 +175,8 @@ class Reads:
         self._seen: set[tuple[int, int]] = set()
         self._aside: FrameType | None = None
         """The frame of an import or a signal handler, which is not the model's work."""
-        self._handlers: set[CodeType | None] = set()
+        self._handlers: set[int] = set()
+        """The ids of the signal handlers' code, whose own hash is slow."""
         self._collector: int | None = None
         """The thread that is collecting garbage, and so running finalisers."""
 
@@ -223,6 +226,8 @@ class Reads:
 
     def _note(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
+        if code.co_filename.startswith(_CAPTURE):
+            return
         if self._aside:
             if event == "return" and frame is self._aside:
                 self._aside = None
@@ -234,7 +239,7 @@ class Reads:
             if code is _READ_VARIABLE:
                 self.variables.add(frame.f_locals["key"])
             elif code.co_name == "_find_and_load" or (
-                code in self._handlers and _interrupts(frame)
+                id(code) in self._handlers and _interrupts(frame)
             ):
                 self._aside = frame
             elif _is_models(code.co_filename) and (id(code), id(frame.f_globals)) not in self._seen:
@@ -249,7 +254,7 @@ class Reads:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         self.effect = None
-        self._handlers = {_code_of(signal.getsignal(each)) for each in signal.valid_signals()}
+        self._handlers = {id(_code_of(signal.getsignal(each))) for each in signal.valid_signals()}
         stock, before = torch.nn.Module.__getattribute__, sys.getprofile()
         # CPython drops a hook that raises, even while a call further out is about to use it.
         hook, around = self._note, (self._before_collecting, self._after_collecting)

@@ -36,7 +36,7 @@ def call_key(
     value: Any, operands: list[torch.Tensor], tensor_key: Callable[[torch.Tensor], Hashable]
 ) -> Hashable:
     """Equal for arguments that no op can tell apart. Adds each new tensor to `operands`."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _CONSTANTS or kind in _SETTINGS:
         return kind, value
     if isinstance(value, torch.Tensor):

@@ -14,7 +14,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -74,9 +74,8 @@ class _Repeat(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _formatted(lines: tuple[tuple[CodeType, int], ...]) -> str:
-    frames = [traceback.FrameSummary(code.co_filename, at, code.co_name) for code, at in lines]
-    return "".join(traceback.format_list(frames)).strip()
+def _formatted(lines: tuple[tuple[str, int, str], ...]) -> str:
+    return "".join(traceback.format_list([traceback.FrameSummary(*line) for line in lines])).strip()
 
 
 def _is_pytorchs(function: object) -> bool:
@@ -104,8 +103,8 @@ class Repeats:
     def _stack_trace(self) -> str:
         lines, frame = [], sys._getframe(1)
         while frame.f_back and id(frame) != self._outermost:
-            if is_users_file(frame.f_code.co_filename):
-                lines.append((frame.f_code, frame.f_lineno))
+            if is_users_file(file := frame.f_code.co_filename):
+                lines.append((file, frame.f_lineno, frame.f_code.co_name))
             frame = frame.f_back
         return _formatted(tuple(reversed(lines))) if id(frame) == self._outermost else ""
 
@@ -216,21 +215,21 @@ class Repeats:
         bodies = (x for x in module.modules() if isinstance(x, torch.fx.GraphModule))
         for graph in (body.graph for body in bodies):
             for run in graph.find_nodes(op="call_function", target=_RUN):
-                read, calls = self._runs[run.args[0]]  # type: ignore[index]
-                now = dict(zip(read, run.args[1]))  # type: ignore[arg-type]
+                read, calls = self._runs[run.args[0]]
+                now = dict(zip(read, run.args[1]))
                 with graph.inserting_before(run):
                     for call in calls:
                         _add_ops(run, call, now)
                 graph.erase_node(run)
             for node in graph.find_nodes(op="call_function", target=_RESULT):
-                node.replace_all_uses_with(self._needed[node.args[0]].node)  # type: ignore[arg-type,index]
+                node.replace_all_uses_with(self._needed[node.args[0]].node)
                 graph.erase_node(node)
 
 
 def _add_ops(run: Node, call: _Repeat, now: dict[Node, Any]) -> None:
     recipe = call.recipe
     operands = (now[x] if isinstance(x, Node) else x.node for x in call.operands)
-    new = dict(zip((*recipe.operands, *recipe.sizes), operands))
+    new: dict[Node, Any] = dict(zip((*recipe.operands, *recipe.sizes), operands))
     modules = {call.module: (call.module, "")}
     for first, target, arguments, value in recipe.steps:
         name = getattr(target, "overloadpacket", target).__name__
@@ -239,5 +238,4 @@ def _add_ops(run: Node, call: _Repeat, now: dict[Node, Any]) -> None:
         node.meta = {**run.meta, "val": value, "nn_module_stack": modules, REPEATS: True}
         node.stack_trace = call.stack_trace
     for result, made in zip(recipe.results, call.results):
-        made.node = new[result.node]
-        made.node.meta["val"] = made.fake
+        new[result.node].meta["val"], made.node = made.fake, new[result.node]
