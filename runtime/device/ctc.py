@@ -37,7 +37,7 @@ def loss(
     targets: Tensor,
     input_lengths: Lengths,
     target_lengths: Lengths,
-    factory: int = 0,
+    blank: int = 0,
     reduction: int = _MEAN,
     zero_infinity: bool = False,
 ) -> Tensor:
@@ -46,14 +46,14 @@ def loss(
         raise ArgumentError(
             "ctc_loss: log_probs must be floats [frames, batch, classes], not empty"
         )
-    if not 0 <= factory < batched.shape[2]:
+    if not 0 <= blank < batched.shape[2]:
         raise ArgumentError("ctc_loss: blank must be in label range")
     if targets.ndim != 1 and targets.shape[:-1] != batched.shape[1:2]:
         raise ArgumentError("ctc_loss: targets must be [batch, labels], or all in one vector")
     frames = _as_vector("input_lengths", input_lengths, batched)
     lengths = _as_vector("target_lengths", target_lengths, batched)
     longest = _longest(targets, target_lengths, batched.shape[0])
-    losses = own_ops.ctc(batched, targets.to(batched.device), frames, lengths, longest, factory)
+    losses = own_ops.ctc(batched, targets.to(batched.device), frames, lengths, longest, blank)
     if zero_infinity:
         losses = losses.masked_fill(losses == math.inf, 0)
     if reduction == _MEAN:
