@@ -1,10 +1,13 @@
-"""The progress bar of a long compile."""
+"""The span of one compile, and its progress bar."""
 
+import gc
 import sys
 import threading
 from typing import Self
 
 _QUIET_SECONDS = 2.0
+_RARELY = 1 << 14
+"""Collections of young objects between full ones, each of which walks every library's objects."""
 
 
 def _is_watched() -> bool:
@@ -41,11 +44,16 @@ class Progress:
                     return
 
     def __enter__(self) -> Self:
+        # A compile makes so many objects that full collections would take a sixth of its time.
+        *young, self._full = gc.get_threshold()
+        gc.set_threshold(*young, _RARELY)
         if _is_watched():
             self._painter.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._full != _RARELY:
+            gc.set_threshold(*gc.get_threshold()[:2], self._full)
         self._finished.set()
         if self._painter.is_alive():
             self._painter.join()
