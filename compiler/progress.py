@@ -45,15 +45,16 @@ class Progress:
 
     def __enter__(self) -> Self:
         # A compile makes so many objects that full collections would take a sixth of its time.
-        *young, self._full = gc.get_threshold()
-        gc.set_threshold(*young, _RARELY)
+        young, middle, self._full = gc.get_threshold()
+        gc.set_threshold(young, middle, _RARELY)
         if _is_watched():
             self._painter.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._full != _RARELY:
-            gc.set_threshold(*gc.get_threshold()[:2], self._full)
+            young, middle, _ = gc.get_threshold()
+            gc.set_threshold(young, middle, self._full)
         self._finished.set()
         if self._painter.is_alive():
             self._painter.join()

@@ -62,7 +62,7 @@ def declaration(op: OpOverload) -> torch.FunctionSchema:
 def written_operands(
     op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[torch.Tensor]:
-    parameters = op._schema.arguments
+    parameters = op._schema.arguments if op._schema.is_mutable else []
     given = dict(zip((p.name for p in parameters), args), **kwargs)
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     return [x for x in pytree.tree_leaves(written) if isinstance(x, torch.Tensor)]

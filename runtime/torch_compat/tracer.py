@@ -1,11 +1,15 @@
 """The inside of export's tracer, for adding ops to a trace without running them on fake tensors."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
+from unittest import mock
 
 import torch
 from torch.fx import Node, Proxy
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -13,13 +17,16 @@ from tvmcast.runtime.core import versions
 
 with versions.private_names("torch"):
     from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module
     from torch.fx.experimental.proxy_tensor import _ProxyTensor
 
     # Reading a tensor's shape would otherwise go through each of export's modes.
     without_function_modes = torch._C.DisableTorchFunction
     _set_nbytes = torch.ops.inductor.resize_storage_bytes_.default
 
-_TRACER_FIELDS = "tensor_tracker record_stack_traces enable_thunkify module_stack"
+_TRACER_FIELDS = "tensor_tracker enable_thunkify module_stack"
+versions.require("torch", torch.fx, "config.do_not_emit_stack_traces")
+versions.require("torch", proxy_tensor, "_extract_tensor_metadata")
 
 
 class Metadata(NamedTuple):
@@ -39,6 +46,16 @@ class Metadata(NamedTuple):
         if x.is_conj() or x.is_neg() or x.is_nested:
             return None
         return cls(tuple(x.shape), x.stride(), x.storage_offset(), x.dtype, x.device)
+
+
+def unprofiled(function: Callable[..., Any], /, *args: object) -> Any:
+    """Calls a function that runs none of the model's code, with no profile hook to slow it."""
+    hook = sys.getprofile()
+    try:
+        sys.setprofile(None)
+        return function(*args)
+    finally:
+        sys.setprofile(hook)
 
 
 class _Tracker(WeakIdKeyDictionary):
@@ -79,8 +96,7 @@ class Tracer:
         self._depth = torch._C._len_torch_dispatch_stack()
         tracer.tensor_tracker = _Tracker(tracer.tensor_tracker)
         tracer.tensor_tracker.before = before_lookup
-        # Its own way to note an op's lines takes as long as tracing the op.
-        tracer.record_stack_traces, stock = False, tracer.create_node
+        stock = tracer.create_node
 
         def create_node(kind: str, target: object, *args: Any, **kwargs: Any) -> Node:
             before_node(target)
@@ -90,6 +106,7 @@ class Tracer:
             return node
 
         tracer.create_node, tracer.tvmcast_catch_up = create_node, catch_up
+        self._mode.__sym_dispatch__ = functools.partial(unprofiled, self._mode.__sym_dispatch__)
 
     def is_plain(self) -> bool:
         """Whether an op would reach this tracer as it is, and not a subgraph's or a transform."""
@@ -134,6 +151,18 @@ class Tracer:
             _set_nbytes(memory, nbytes)
         view, mode = memory.as_strided(like.shape, like.strides, like.offset), self._fake_mode
         return FakeTensor(mode, view, like.device), FakeTensor(mode, view, like.device)
+
+
+@contextlib.contextmanager
+def without_bookkeeping() -> Iterator[None]:
+    """Has export leave out what nothing here reads: its own stack traces, which take as long as
+    tracing an op, a second copy of each tensor's metadata, and Python code for each graph."""
+    with (
+        mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True),
+        mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda _: None),
+        _use_lazy_graph_module(True),
+    ):
+        yield
 
 
 def traced_nodes() -> Iterator[Node]:

@@ -34,7 +34,7 @@ from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
 from tvmcast.runtime.execution.structure import Template, renumbered
 from tvmcast.runtime.torch_compat import OpOverload, pytree
 from tvmcast.runtime.torch_compat.shape_env import without_solving_guards
-from tvmcast.runtime.torch_compat.tracer import traced_nodes
+from tvmcast.runtime.torch_compat.tracer import traced_nodes, without_bookkeeping
 from tvmcast.runtime.torch_compat.tracing import (
     DataDependentOutputException,
     compile_lock,
@@ -278,7 +278,7 @@ def capture(call: Call, examples: Sequence[Example]) -> Captured:
         shapes = {"tensors": dims} if any(dims) else None
         is_open = all(dim is Dim.AUTO for each in dims if each for dim in each.values())
         solving = without_solving_guards() if is_open else contextlib.nullcontext()
-        with solving, call.private.in_use():
+        with solving, without_bookkeeping(), call.private.in_use():
             program = torch.export.export(
                 call.module(examples), stand_ins, dynamic_shapes=shapes, strict=False
             )

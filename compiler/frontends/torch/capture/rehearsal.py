@@ -17,6 +17,7 @@ from tvmcast.compiler.frontends.torch.capture.python_state import (
 )
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.runtime.torch_compat import pytree, storage_id, written_operands
+from tvmcast.runtime.torch_compat.tracer import unprofiled
 from tvmcast.runtime.torch_compat.tracing import TorchDispatchMode, compile_lock
 
 _LARGE = 1 << 20
@@ -56,7 +57,7 @@ class _Undoable(TorchDispatchMode):
         self.saved: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in written_operands(op, args, kwargs or {}):
+        for tensor in unprofiled(written_operands, op, args, kwargs or {}):
             if storage_id(tensor) in self._storages:
                 self.saved.append((tensor, tensor.clone()))
         return op(*args, **kwargs or {})

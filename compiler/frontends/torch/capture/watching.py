@@ -20,6 +20,7 @@ from tvmcast.compiler.frontends.torch.capture.repeats import Repeats
 from tvmcast.runtime.core.origin import is_users_file
 from tvmcast.runtime.device import ctc
 from tvmcast.runtime.torch_compat import pytree, storage_id, writes_to
+from tvmcast.runtime.torch_compat.tracer import unprofiled
 from tvmcast.runtime.torch_compat.tracing import FakeTensor
 
 _DROPOUTS = (
@@ -49,6 +50,7 @@ _GO_BETWEENS = {
     "__bool__",
     "__torch_function__",
     "_watched",
+    "unprofiled",
     "handle_torch_function",
 }
 
@@ -133,12 +135,7 @@ class Watch(TorchFunctionMode):
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         # Nearly all of a trace's time goes here, where none of the model's code runs.
-        recorder = sys.getprofile()
-        try:
-            sys.setprofile(None)
-            return self._watched(function, args, kwargs or {})
-        finally:
-            sys.setprofile(recorder)
+        return unprofiled(self._watched, function, args, kwargs or {})
 
     def _watched(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
@@ -146,7 +143,7 @@ class Watch(TorchFunctionMode):
             tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
             self._reads.by_value += (x for x in tensors if not isinstance(x, FakeTensor))
         if name == "__get__" and function.__self__.__name__ == "grad":
-            self._reads.note_unguarded("it reads a gradient", sys._getframe(2))
+            self._reads.note_unguarded("it reads a gradient", sys._getframe(3))
         if name == "__set__" and function.__self__.__name__ == "data":
             self.new_data[id(args[0])] = args[0], self.current(args[1]).detach()
             return None
@@ -159,7 +156,7 @@ class Watch(TorchFunctionMode):
             and (unchanged := idle_dropout_input(function, args, kwargs)) is not None
         ):
             return torch.ops.aten.alias.default(unchanged)
-        if name in _READ_STRIDES and _is_models(sys._getframe(2)):
+        if name in _READ_STRIDES and _is_models(sys._getframe(3)):
             self.reads_strides = True
             self.reads_offsets |= name in _READ_OFFSETS
         # PyTorch cannot trace its own, whose sizes depend on the lengths.

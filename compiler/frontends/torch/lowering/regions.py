@@ -3,6 +3,7 @@
 import ast
 import copy
 import functools
+import itertools
 import linecache
 
 import torch
@@ -11,6 +12,7 @@ from tvmcast.runtime.torch_compat import HigherOrderOperator
 from tvmcast.runtime.torch_compat.tracing import enter_autocast, exit_autocast
 
 _MARK = "tvmcast_exempt"
+_TOP = ("class ", "def ")
 _SETTINGS = {"wrap_with_autocast": 4, "wrap_with_set_grad_enabled": 1}
 """How many arguments come before the body."""
 
@@ -84,8 +86,9 @@ def is_in_exempt_block(file: str, line: int) -> bool:
     Hugging Face's `maybe_autocast` does nothing while autocast is off, as it is in a trace.
     """
     lines = linecache.getlines(file)
-    before = "".join(lines[:line])
-    is_worth_parsing = "autocast" in before and "enabled" in before
+    # Parsing a library's long file is slow, so first look for the word in the outermost definition.
+    above = itertools.takewhile(lambda text: not text.startswith(_TOP), reversed(lines[:line]))
+    is_worth_parsing = any("autocast" in text for text in above)
     return is_worth_parsing and any(line in block for block in _exempt_lines("".join(lines)))
 
 
