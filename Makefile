@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-newest lint bench publish bench-overheads bench-ops bench-fits bench-huggingface \
-	bench-onnx bench-training sweep differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
+	bench-compiles bench-onnx bench-training sweep differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
 
 demo: .venv/dev
 	$(BIN)/python examples/sentence_similarity.py
@@ -39,6 +39,9 @@ publish: .venv/dev
 
 bench-overheads: .venv/bench
 	$(BIN)/python benchmarks/overheads.py
+
+bench-compiles: .venv/dev
+	$(BIN)/python benchmarks/compile_times.py $(ARGS)
 
 bench-ops: .venv/dev
 	$(BIN)/python benchmarks/single_ops.py $(ARGS)
