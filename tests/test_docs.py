@@ -1,3 +1,4 @@
+import pkgutil
 import re
 
 import publish
@@ -23,3 +24,20 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_names_and_files_exist(page):
+    text = page.read_text()
+    for module, names in re.findall(r"from (tvmcast[\w.]*) import ([\w, ]+)", text):
+        text += "".join(f" {module}.{name.strip()}" for name in names.split(","))
+    # Relax prints our ops as R.tvmcast.add, and artifacts are named model.tvmcast.
+    for name in set(re.findall(r"(?<![\w./])tvmcast(?:\.\w+)+", text)):
+        pkgutil.resolve_name(name)
+    sources = [
+        f"/{path.relative_to(publish.ROOT)}"
+        for folder in ("api", "compiler", "passes", "runtime", "tests", "benchmarks", "examples")
+        for path in (publish.ROOT / folder).rglob("*.py")
+    ]
+    for file in re.findall(r"`(?:\.\./)?([\w/]+\.py)`", text):
+        assert any(source.endswith(f"/{file}") for source in sources), file

@@ -50,7 +50,9 @@ class Metadata(NamedTuple):
 
 def unprofiled(function: Callable[..., Any], /, *args: object) -> Any:
     """Calls a function that runs none of the model's code, with no profile hook to slow it."""
-    hook = sys.getprofile()
+    # cProfile's hook is in C, and could not be put back.
+    if not callable(hook := sys.getprofile()):
+        return function(*args)
     try:
         sys.setprofile(None)
         return function(*args)

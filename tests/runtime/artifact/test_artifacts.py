@@ -200,6 +200,12 @@ def test_integer_tiers_and_version_2_policies_still_open(stored):
     assert policy.scales == {"1:linear": (0.5, 2.0) * 4}
 
 
+def test_a_branch_and_a_loop_of_version_3_still_open(stored):
+    loaded, cases = stored("v3-control")
+    for x, expected in zip(cases["x"], cases["expected"]):
+        np.testing.assert_allclose(loaded(x), expected, rtol=1e-5, atol=1e-6)
+
+
 def test_a_generator_still_opens(stored):
     loaded, cases = stored("v2-generator")
     assert loaded.generate(cases["ids"], max_new_tokens=8).tolist() == cases["expected"].tolist()
