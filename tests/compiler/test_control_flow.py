@@ -213,8 +213,11 @@ def spin(x):
     return while_loop(lambda x: x.sum() != 0, lambda x: (x * 1,), (x,))
 
 
-def test_ctrl_c_ends_an_endless_loop():
+def test_ctrl_c_ends_an_endless_loop(request):
     compiled = tvmcast.compile(spin, (torch.zeros(2),))
+    # A process that a shell starts in the background ignores SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         compiled(torch.ones(2))
