@@ -157,6 +157,7 @@ class Buffer:
         if mask is None:
             self.code.emit(tirx.BufferStore(self.var, value.expr, [positions]))
         else:
+            mask = self.code.store_mask(mask, value.dtype)
             store = tirx.op.masked_store(self.var, value.expr, positions, mask.expr)
             self.code.emit(tirx.Evaluate(store))
 
@@ -273,6 +274,10 @@ class Code:
         exprs = (value.expr for value in values)
         call = tirx.call_llvm_pure_intrin(type_name(dtype, lanes), f"llvm.{name}", *exprs)
         return self.let(call, dtype, lanes)
+
+    def store_mask(self, mask: Value, dtype: str) -> Value:
+        """The mask as a store of `dtype` should be given it."""
+        return mask
 
     def library_symbol(self, name: str, dtype: str) -> str:
         return name + ("f" if dtype == "float32" else "")

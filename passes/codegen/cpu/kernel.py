@@ -139,6 +139,12 @@ class Kernel(Evaluator):
         with self.loop(0, self.opaque(self.size(extent)), estimate(extent)) as step:
             yield self.index(step, extent)
 
+    def store_mask(self, mask: Value, dtype: str) -> Value:
+        # AVX-512 can narrow integers as it stores them. If LLVM knows that only one lane is on, it
+        # stores that lane at its old width, over what follows.
+        may_narrow = self.machine.vector_bytes == 64 and "float" not in dtype and dtype != "int64"
+        return mask & (self.call_number >= 0) if may_narrow else mask
+
     def _outside(self, anchor: Node | None) -> list[Node]:
         return topological([self.root], stop=[anchor] if anchor else [])
 

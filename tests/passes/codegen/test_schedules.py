@@ -13,6 +13,7 @@ from tvm.target import Target
 
 import tvmcast
 from tvmcast.compiler.backends import cpu, targets
+from tvmcast.runtime.execution import arrays
 
 
 @pytest.mark.parametrize("target", ["llvm:x86-64-v4", "llvm:x86-64-v3", in_sweep("llvm:x86-64-v2")])
@@ -122,3 +123,16 @@ def test_winograd_takes_any_image_size():
     assert "from_tiles" in compiled.source("fused")
     for x in (randn(1, 33, 2, 3), randn(3, 33, 12, 7)):
         assert_same(compiled(x), model(x).detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.int16, torch.uint8])
+def test_a_last_lane_that_is_narrowed_writes_nothing_beyond_the_result(dtype, monkeypatch):
+    def model(x):
+        return x.permute(2, 0, 1).to(dtype).contiguous()
+
+    x = torch.rand(7, 7, 4) * 99
+    x = x if dtype.is_floating_point else x.long()
+    compiled, memory = tvmcast.compile(model, (x,)), torch.full((256,), 101, dtype=dtype)
+    monkeypatch.setattr(arrays, "empty", lambda shape, *_: memory[:196].view(shape))
+    assert torch.equal(compiled(x), model(x)) and memory[196:].eq(101).all()
+    assert memory[:196].ne(101).all()
