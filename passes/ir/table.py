@@ -3,52 +3,17 @@
 `ops` has a constructor for each, whose docstring says what the op computes.
 """
 
-import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tvmcast.passes.ir import experts, scans
+from tvmcast.passes.ir.definition import ANY_NUMBER, DtypeRule, Fusion, OpDef
 from tvmcast.passes.ir.graph import Attrs, Graph, Node
 from tvmcast.runtime.core.dtypes import widened, widest
 from tvmcast.runtime.core.symbolic import Shape, Size, product
 from tvmcast.runtime.errors import PassError
 
-ShapeRule = Callable[[Sequence[Shape], Attrs], Shape]
-"""Gives a result's shape. It only picks extents, so that it works on TVM's expressions too."""
-DtypeRule = Callable[[Sequence[str], Attrs], str]
 ScheduleRule = TypeVar("ScheduleRule", bound=Callable[[Any], None])
-ANY_NUMBER = 1 << 30
-
-
-class Fusion(enum.Enum):
-    SOURCE = "Has no operand, and is computed wherever it is read."
-    VIEW = "Only changes an index."
-    ELEMENTWISE = "Reads its operands at its own position."
-    PLACING = "Computed where it is read, from operands at other positions."
-    REDUCTION = "Shares a kernel with others over the same rows."
-    ANCHOR = "Has a kernel of its own, in which elementwise ops after it join."
-    ALONE = "Has a kernel of its own, and is stored."
-    NONE = "Is gone before kernels are made, or stands between them."
-
-
-@dataclass(frozen=True)
-class OpDef:
-    fusion: Fusion
-    operands: int | range
-    attrs: str = ""
-    """The names of the attributes that it must have."""
-    shape: ShapeRule | None = None
-    dtype: DtypeRule | None = None
-    """Where this or `shape` is None, a call declares its type."""
-    results: int | None = 1
-    """None if that depends on its operands."""
-    reads_once: bool = False
-    """Whether it reads each element of an operand about once, so that it can be inlined."""
-    has_effect: bool = False
-    """Whether it can raise, so that it must stay although nothing reads it."""
-    flops: Callable[[Node], Size] = lambda _: 0
-    rules: dict[str, list[Callable[[Any], None]]] = field(default_factory=dict)
-    """By "cpu" or "gpu", what writes its kernel. On a GPU each of several is one launch."""
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -229,6 +194,8 @@ OPS: Mapping[str, OpDef] = {
     ),
     "to_tiles": OpDef(Fusion.ALONE, 1, "padding", None, _computed),
     "from_tiles": OpDef(Fusion.ANCHOR, range(1, 4), "", None, _computed),
+    **experts.OPS,
+    **scans.OPS,
     "matmul": OpDef(
         Fusion.NONE, 2, "", _product_shape, _computed, flops=_products(lambda a, _: a.shape[-1])
     ),

@@ -201,6 +201,13 @@ def write(target: Tensor, values: Tensor) -> None:
         _copy(target, values)
 
 
+def zeros(shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
+    values = np.zeros(shape, numpy_dtype(dtype))
+    if isinstance(like, GpuTensor):
+        return GpuTensor.uploaded(values, dtype, like.gpu)
+    return to_torch(Array(values, dtype)).to(like.device) if is_torch(like) else values
+
+
 def on_host(values: Tensor) -> Tensor:
     return values.numpy() if isinstance(values, GpuTensor) else values
 

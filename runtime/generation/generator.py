@@ -19,10 +19,10 @@ from tvmcast.runtime.execution.dispatch import Dispatcher
 from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.profile import Profile
 from tvmcast.runtime.generation import chat, processing, prompts, sampling, speech
-from tvmcast.runtime.generation.cache import CacheSpec
 from tvmcast.runtime.generation.prompts import Prompt
 from tvmcast.runtime.generation.runner import Runner
 from tvmcast.runtime.generation.settings import Settings, resolve
+from tvmcast.runtime.generation.state import Spec, spec_from
 from tvmcast.runtime.generation.step import Step
 from tvmcast.runtime.generation.text import Text
 
@@ -42,8 +42,8 @@ class Generator(Model):
     _tokenizer: bytes | memoryview | None
 
     @functools.cached_property
-    def _layout(self) -> list[CacheSpec]:
-        return [CacheSpec(*spec) for spec in self._generation["cache"]]
+    def _layout(self) -> list[Spec]:
+        return [spec_from(spec) for spec in self._generation["cache"]]
 
     @functools.cached_property
     def _steps(self) -> tuple[Dispatcher[Step], Dispatcher[Step]]:

@@ -12,7 +12,7 @@ from tvmcast.runtime.execution.gpu.tensor import GpuTensor
 from tvmcast.runtime.execution.model import Run
 from tvmcast.runtime.execution.program import Instance
 from tvmcast.runtime.execution.structure import put_together
-from tvmcast.runtime.generation.cache import CacheSpec, KeyValueCache
+from tvmcast.runtime.generation.state import Spec, State
 from tvmcast.runtime.generation.step import Step, step_shapes
 
 # A prompt is read in runs of this many tokens, which bounds the memory between kernels.
@@ -31,24 +31,23 @@ class Runner:
         instance: Instance,
         first: Dispatcher[Step],
         token: Dispatcher[Step],
-        layout: Sequence[CacheSpec],
+        layout: Sequence[Spec],
         switches: Sequence[int],
     ) -> None:
         self._instance, self._switches = instance, switches
         self._first, self._token = first, token
         gpu = instance.default_gpu()
         like = GpuTensor.empty([0], "uint8", gpu) if gpu else _NUMPY
-        self._cache = KeyValueCache(layout, 1, like)
+        self._state = State(layout, 1, like)
         self._dtype = instance.program.functions["main"].plan.outputs[0].dtype
         self._encoded: list[np.ndarray] = []
 
     def _step(
         self, steps: Dispatcher[Step], count: int, *given: np.ndarray, run: Run | None = None
     ) -> np.ndarray:
-        cache = self._cache
-        cache.reserve(count)
-        step, sizes = steps.choose(step_shapes(given, cache, count))
-        outputs = step(self._instance, sizes, given, cache, count, run)
+        self._state.reserve(count)
+        step, sizes = steps.choose(step_shapes(given, self._state, count))
+        outputs = step(self._instance, sizes, given, self._state, count, run)
         logits, encoded = put_together(step.interface.result, outputs)
         self._encoded += encoded
         return arrays.to_numpy(Array(arrays.on_host(logits)[0], self._dtype))

@@ -1,4 +1,4 @@
-"""Calls a function that extends a cache, with no work for each of the cache's tensors."""
+"""Calls a function that extends a sequence's state, with little work for each of its tensors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,59 +12,58 @@ from tvmcast.runtime.execution.dispatch import Shapes
 from tvmcast.runtime.execution.interface import Interface
 from tvmcast.runtime.execution.model import Run, new_seed
 from tvmcast.runtime.execution.program import Instance
-from tvmcast.runtime.generation.cache import CacheSpec, KeyValueCache
+from tvmcast.runtime.generation.state import Spec, State
 
 
-def step_shapes(given: Sequence[Tensor], cache: KeyValueCache, count: int) -> Shapes:
+def step_shapes(given: Sequence[Tensor], state: State, count: int) -> Shapes:
     """The shapes that choose a step of `count` tokens. One buffer stands for those like it."""
-    buffers = (cache.buffers[places[0]] for places in cache.places.values())
     return (
         *(tuple(tensor.shape) for tensor in given),
-        *((length,) for length in cache.lengths(count)),
-        *(tuple(buffer.shape) for buffer in buffers),
+        *((length,) for length in state.lengths(count)),
+        *(tuple(group.block.buffers[0].shape) for group in state.groups),
     )
 
 
 class Step:
-    """A function whose last inputs are a cache's lengths, and then its buffers."""
+    """A function whose last inputs are a state's lengths, and then its buffers."""
 
-    def __init__(self, name: str, interface: Interface, layout: Sequence[CacheSpec]) -> None:
+    def __init__(self, name: str, interface: Interface, specs: Sequence[Spec]) -> None:
         self.name, self.interface = name, interface
         inputs = interface.constraints.inputs
-        self._first = first = len(inputs) - len(layout)
-        distinct = (inputs[first + layout.index(spec)] for spec in dict.fromkeys(layout))
+        self._first = first = len(inputs) - len(specs)
+        distinct = (inputs[first + specs.index(spec)] for spec in dict.fromkeys(specs))
         self.constraints = replace(interface.constraints, inputs=[*inputs[:first], *distinct])
         """For the shapes that `step_shapes` gives."""
-        self._in_place = {at: operand - first for operand, at in interface.writes.items()}
+        self._written = [operand - first for operand in interface.writes]
+        self._unwritten = set(range(len(specs))).difference(self._written)
 
     def __call__(
         self,
         instance: Instance,
         sizes: dict[str, int],
         given: Sequence[Tensor],
-        cache: KeyValueCache,
+        state: State,
         count: int,
         run: Run | None = None,
     ) -> list[Tensor]:
-        """Runs on `count` new tokens, for which `cache` has room, and advances it."""
-        plan, like = instance.program.functions[self.name].plan, cache.buffers[0]
-        inputs = [*map(arrays.dense, given), *map(np.array, cache.lengths(count))]
+        """Runs on `count` new tokens, for which `state` has room, and advances it."""
+        plan, like = instance.program.functions[self.name].plan, state.groups[0].block.values
+        inputs = [*map(arrays.dense, given), *map(np.array, state.lengths(count))]
         seeds = [new_seed()] if self.interface.takes_seed else []
-        # A result may only take its operand's place if nothing reads the old value.
-        shared = {at: operand - self._first for operand, at in plan.in_place}
-        shared = shared if shared == self._in_place else {}
-        results = {
-            at: arrays.empty([evaluate(size, sizes) for size in spec.shape], spec.dtype, like)
-            for at, spec in enumerate(plan.outputs)
-            if at not in shared
-        }
-        addresses = [*map(arrays.address, inputs), *cache.addresses, *map(arrays.address, seeds)]
-        addresses += [
-            cache.addresses[shared[at]] if at in shared else arrays.address(results[at])
-            for at in range(len(plan.outputs))
+        results = [
+            arrays.empty([evaluate(size, sizes) for size in spec.shape], spec.dtype, like)
+            for spec in plan.outputs[: self.interface.outputs]
         ]
-        (run or instance.run)(self.name, sizes, addresses)
-        for at, buffer in () if shared else self._in_place.items():
-            cache.buffers[buffer][...] = results[at]
-        cache.advance(count)
-        return [results[at] for at in range(self.interface.outputs)]
+        # A result may only take its operand's place if nothing reads the old value.
+        apart = {x - self._first for x, _ in self.interface.writes.items() - set(plan.in_place)}
+        moved = [group for group in state.groups if not apart.isdisjoint(group.places)]
+        old = state.in_order(group.block.addresses for group in state.groups)
+        new = state.in_order((x.spare() if x in moved else x.block).addresses for x in state.groups)
+        addresses = [*map(arrays.address, inputs), *old, *map(arrays.address, [*seeds, *results])]
+        (run or instance.run)(self.name, sizes, [*addresses, *(new[at] for at in self._written)])
+        for group in moved:
+            for at in map(group.places.index, self._unwritten.intersection(group.places)):
+                group.spare().buffers[at][...] = group.block.buffers[at]
+            group.swap()
+        state.advance(count)
+        return results

@@ -10,8 +10,8 @@ from tvmcast.compiler.frontends.transformers import inputs, internals, positions
 from tvmcast.compiler.frontends.transformers.generators import is_for_speech
 from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation import speech
-from tvmcast.runtime.generation.cache import CacheSpec
 from tvmcast.runtime.generation.settings import WITHOUT_EFFECT
+from tvmcast.runtime.generation.state import Spec
 
 
 def _plain(value: Any) -> Any:
@@ -62,7 +62,7 @@ def _speech(model: PreTrainedModel) -> dict[str, Any]:
     return found | {"forced": _forced(model)}
 
 
-def describe(model: PreTrainedModel, specs: Sequence[CacheSpec]) -> dict[str, Any]:
+def describe(model: PreTrainedModel, specs: Sequence[Spec]) -> dict[str, Any]:
     """A manifest's `generation`, for a model whose cache is `specs`."""
     config, is_causal = model.config, not model.config.is_encoder_decoder
     longest = inputs.limit_of(config.get_text_config(decoder=True), "max_target_positions")

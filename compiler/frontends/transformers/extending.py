@@ -9,11 +9,12 @@ import torch
 from tvmcast.compiler.frontends.torch.capture.reads import HasEffects
 from tvmcast.compiler.frontends.transformers import caches, steps
 from tvmcast.compiler.frontends.transformers.caches import Layout, Shadow
+from tvmcast.compiler.frontends.transformers.internals import DynamicLayer
 from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph, kind_among
 from tvmcast.compiler.jit.variants import Variant, Variants
 from tvmcast.runtime.execution.constraints import Constraints
 from tvmcast.runtime.execution.structure import put_together
-from tvmcast.runtime.generation.cache import KeyValueCache
+from tvmcast.runtime.generation.state import State
 from tvmcast.runtime.generation.step import Step, step_shapes
 from tvmcast.runtime.torch_compat import profiler_span
 from tvmcast.runtime.torch_compat.tracing import compile_lock
@@ -21,9 +22,9 @@ from tvmcast.runtime.torch_compat.tracing import compile_lock
 _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
 
 
-def _is_alone(batch: int, count: int, memory: KeyValueCache) -> bool:
+def _is_alone(batch: int, count: int, memory: State) -> bool:
     """Whether it adds one token to one sequence: the commonest step, which has faster kernels."""
-    return batch == count == 1 and memory.held[0] > 0
+    return batch == count == 1 and memory.length > 0
 
 
 def _layout(
@@ -33,8 +34,10 @@ def _layout(
     names: tuple[str, str],
 ) -> Layout:
     cache = named[names[0]]
-    windows = tuple(getattr(x, "sliding_window", 0) for x in caches.parts(cache)[0].layers)
-    known, key = variants.cache_layouts, (type(cache), windows if any(windows) else ())
+    kinds = [(type(x), getattr(x, "sliding_window", 0)) for x in caches.parts(cache)[0].layers]
+    # A cache that was made with no configuration gets its layers as it is used.
+    is_plain = {(DynamicLayer, 0)}.issuperset(kinds)
+    known, key = variants.cache_layouts, (type(cache), *(() if is_plain else kinds))
     if key not in known:
         with compile_lock:
             variants.require_whole("it is given a cache")
@@ -64,7 +67,7 @@ def _added(
     kind: Kind,
     function: Callable[..., object],
     tensors: Sequence[torch.Tensor],
-    memory: KeyValueCache,
+    memory: State,
     tokens: str,
 ) -> tuple[tuple[Variant, Step], Constraints]:
     """Compiles a graph for this step."""
@@ -79,9 +82,11 @@ def _added(
     )
     variant = variants.add(kind, shapes, function, steps.example_of(named, memory, count), attempts)
     interface = variant.interface
-    if interface.layouts or min(interface.writes, default=0) < len(tensors) + len(memory.held):
+    if interface.layouts or min(interface.writes, default=0) < len(tensors) + len(
+        memory.lengths(0)
+    ):
         raise NotOneGraph("it writes to an argument, or depends on its strides", kind)
-    step = Step("main", interface, memory.layout)
+    step = Step("main", interface, memory.specs)
     if not step.constraints.allow(step_shapes(tensors, memory, count)):
         raise NotOneGraph("its graph holds only for other sizes than this step's", kind)
     return (variant, step), step.constraints
@@ -118,7 +123,9 @@ def _extend(
     if not shadow or (crossed and not all(map(cache.is_updated.get, layout.crossed))):
         raise ForPyTorch("its cache was not filled by this model, for this batch")
     memory = shadow.memory
-    _filled_in(named, tokens, memory.held[0], takes_mask)
+    _filled_in(named, tokens, memory.length, takes_mask)
+    if layout.slots and not memory.length:
+        named["tvmcast_is_first"] = True
     key: Hashable = frozenset(named), id(layout), _is_alone(batch, count, memory), count == 1
     keeps_all = any(getattr(layer, "record_past", False) for layer in own.layers)
     kind, tensors = kind_among(variants.kinds[key], named)

@@ -18,7 +18,7 @@ from tvmcast.compiler.frontends.transformers.caches import Layout
 from tvmcast.compiler.frontends.transformers.steps import LOGITS_TO_KEEP
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.errors import CaptureError
-from tvmcast.runtime.generation.cache import KeyValueCache
+from tvmcast.runtime.generation.state import State
 
 
 def _layout(model: PreTrainedModel, example: dict[str, torch.Tensor], tokens: str) -> Layout:
@@ -90,7 +90,7 @@ def _trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
     tokens = name if is_causal else "decoder_input_ids"
     first = {name: example} | ({} if is_causal else {tokens: token})
     layout = _layout(model, first, tokens)
-    memory = KeyValueCache(layout.specs, 1, token)
+    memory = State(layout.specs, 1, token)
     memory.reserve(first[tokens].shape[1])
 
     def traced(body: Callable[..., object], named: dict[str, Any], dims: dict[str, Any]) -> Traced:

@@ -15,11 +15,27 @@ from tvmcast.runtime.core import versions
 
 with versions.private_names("transformers"):
     from transformers import core_model_loading, masking_utils, modeling_utils
-    from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
+    from transformers.cache_utils import (
+        DummyLayer,
+        DynamicLayer,
+        DynamicSlidingWindowLayer,
+        LinearAttentionAndFullAttentionLayer,
+        LinearAttentionAndSlidingWindowAttentionLayer,
+        LinearAttentionLayer,
+    )
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
     from transformers.utils import is_tracing
 
-__all__ = ["DummyLayer", "DynamicLayer", "DynamicSlidingWindowLayer"]
+__all__ = ["DynamicLayer", "LinearAttentionLayer"]
+
+KNOWN_LAYERS = {
+    DummyLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+}
 
 
 def _require_parameters(function: Callable[..., object], names: str) -> None:
@@ -39,6 +55,12 @@ versions.require(
     "transformers",
     transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache()),
     "is_updated self_attention_cache.layers cross_attention_cache.offloading",
+)
+versions.require(
+    "transformers",
+    LinearAttentionLayer(),
+    """conv_states recurrent_states is_conv_states_initialized is_recurrent_states_initialized
+    has_previous_state conv_kernel_size cumulative_length_linear number_of_states record_past""",
 )
 versions.require("transformers", masking_utils, "is_tracing")
 versions.require("transformers", modeling_utils, "is_tracing")

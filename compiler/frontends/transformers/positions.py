@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, without_weights
-from tvmcast.runtime.generation.cache import CacheSpec
+from tvmcast.runtime.generation.state import RecurrentSpec, Spec, windows_of
 
 _COUNT = 3
 
@@ -59,13 +59,13 @@ def _ignores_left_padding(model: PreTrainedModel) -> bool:
     return _agree(model, "encoder_last_hidden_state", *calls)
 
 
-def harmless_padding(model: PreTrainedModel, specs: Sequence[CacheSpec]) -> list[str]:
+def harmless_padding(model: PreTrainedModel, specs: Sequence[Spec]) -> list[str]:
     """Where a prompt's padding can be left out without changing the model's tokens."""
     if model.main_input_name != "input_ids":
         return []
     if model.config.is_encoder_decoder:
         return ["right", "left"] if _ignores_left_padding(model) else ["right"]
-    if not _takes_positions(model):
+    if not _takes_positions(model) or any(isinstance(x, RecurrentSpec) for x in specs):
         return ["left"] if _ignores_left_padding(model) else []
     # A window counts padding too.
-    return ["left"] if any(spec.window for spec in specs) else ["left", "inside"]
+    return ["left"] if any(windows_of(specs)) else ["left", "inside"]

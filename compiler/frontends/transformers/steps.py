@@ -17,11 +17,16 @@ from tvmcast.compiler.frontends.transformers.caches import (
     Layout,
     filled_tensors,
     is_filled,
+    lengths_in,
     obstacle,
     parts,
 )
-from tvmcast.compiler.frontends.transformers.internals import DynamicLayer, with_every_mask
-from tvmcast.runtime.generation.cache import KeyValueCache, windows_of
+from tvmcast.compiler.frontends.transformers.internals import (
+    DynamicLayer,
+    LinearAttentionLayer,
+    with_every_mask,
+)
+from tvmcast.runtime.generation.state import KeysSpec, State, windows_of
 from tvmcast.runtime.torch_compat import pytree
 
 LOGITS_TO_KEEP = "logits_to_keep"
@@ -40,10 +45,9 @@ def layout_of(
         in_pytorch(forward, **rest, **{names[0]: cache})
     if reason := obstacle(cache):
         return reason
-    lengths = {layer.get_seq_length() for layer in filter(is_filled, parts(cache)[0].layers)}
-    if not lengths:
-        return "it keeps no keys and values"
-    if lengths != {parts(given)[0].get_seq_length() + named[names[1]].shape[1]}:
+    if not (lengths := lengths_in(parts(cache)[0])):
+        return "it keeps nothing in its cache"
+    if lengths != {max(lengths_in(parts(given)[0]), default=0) + named[names[1]].shape[1]}:
         return "its cache does not grow by one position for each token"
     return Layout.of(cache)
 
@@ -51,8 +55,7 @@ def layout_of(
 class _TracedLayer(DynamicLayer):
     """Writes into buffers that are longer than what they hold. Masks apply any window."""
 
-    def __init__(self, buffers: Sequence[torch.Tensor], past: Any, held: Any, window: int) -> None:
-        super().__init__()
+    def attach(self, buffers: Sequence[torch.Tensor], past: Any, held: Any, window: int) -> None:
         self._buffers, self._past, self._held = buffers, past, held
         self.is_initialized, self.is_sliding, self.sliding_window = True, bool(window), window
 
@@ -76,6 +79,48 @@ class _TracedLayer(DynamicLayer):
         return self._held + query_length, self._past - self._held
 
 
+class _Count:
+    """Stands in for the tensor in which a recurrent layer counts positions."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def add_(self, count: Any) -> None:
+        self.value = self.value + count
+
+
+class _TracedRecurrent(LinearAttentionLayer):
+    def get_seq_length(self) -> Any:
+        return self.cumulative_length_linear.value
+
+
+class _TracedHybrid(_TracedLayer, _TracedRecurrent):
+    pass
+
+
+def _traced_cache(
+    layout: Layout, held: Mapping[int, Any], buffers: Sequence[torch.Tensor], is_first: bool
+) -> Any:
+    """A cache for self-attention whose layers update `buffers` in place."""
+    cache = copy.copy(parts(layout.empty)[0])
+    empties, cache.layers = cache.layers, copy.deepcopy(cache.layers)
+    for at, layer in enumerate(cache.layers):
+        if isinstance(layer, LinearAttentionLayer):
+            layer.__class__ = _TracedHybrid if at in layout.used else _TracedRecurrent
+            layer.cumulative_length_linear = _Count(held[0])
+            layer.has_previous_state = {
+                key: has and not is_first for key, has in empties[at].has_previous_state.items()
+            }
+        elif at in layout.used:
+            layer.__class__ = _TracedLayer
+    for at, number in enumerate(layout.used):
+        window = getattr(empties[number], "sliding_window", 0)
+        cache.layers[number].attach(buffers[2 * at : 2 * at + 2], held[0], held[window], window)
+    for slot, buffer in zip(layout.slots, buffers[2 * len(layout.used) :]):
+        slot.put(cache, buffer)
+    return cache
+
+
 class _CrossLayer(DynamicLayer):
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         self.keys, self.values, self.is_initialized = keys, values, True
@@ -93,20 +138,18 @@ def traced_step(
     tvmcast_cross: Sequence[torch.Tensor],
     tvmcast_lengths: Sequence[torch.Tensor],
     tvmcast_buffers: Sequence[torch.Tensor],
+    tvmcast_is_first: bool = False,
     **named: Any,
 ) -> tuple[Any, list[torch.Tensor]]:
     """Calls the model with a cache over these tensors. `names` are the cache's and the tokens'.
 
     Returns its result, with the first length in the cache's place, and any new cross-attention
-    keys and values.
+    keys and values. With `tvmcast_is_first` the model is told that it has no recurrent state yet.
     """
     count, cache = named[names[1]].shape[1], copy.copy(layout.empty)
-    own, cross = (copy.copy(part) for part in parts(layout.empty))
     held = {w: x.shape[0] - count for w, x in zip(windows_of(layout.specs), tvmcast_lengths)}
-    own.layers = list(map(copy.copy, own.layers))
-    for at, number in enumerate(layout.used):
-        window, pair = layout.specs[2 * at].window, tvmcast_buffers[2 * at : 2 * at + 2]
-        own.layers[number] = _TracedLayer(pair, held[0], held[window], window)
+    own = _traced_cache(layout, held, tvmcast_buffers, tvmcast_is_first)
+    cross = copy.copy(parts(layout.empty)[1])
     if cross is None:
         cache = own
     else:
@@ -123,7 +166,7 @@ def traced_step(
     return result, [] if tvmcast_cross else filled_tensors(cross)
 
 
-def example_of(named: Mapping[str, Any], memory: KeyValueCache, count: int) -> dict[str, Any]:
+def example_of(named: Mapping[str, Any], memory: State, count: int) -> dict[str, Any]:
     """The arguments to trace `traced_step` with, for `count` tokens that `memory` has room for."""
     # Export takes a symbolic size from a tensor's shape.
     lengths = [torch.empty(n, dtype=torch.uint8, device="cpu") for n in memory.lengths(count)]
@@ -133,7 +176,7 @@ def example_of(named: Mapping[str, Any], memory: KeyValueCache, count: int) -> d
 def dims_of(
     shapes: Mapping[str, Sequence[int]],
     tokens: str,
-    memory: KeyValueCache,
+    memory: State,
     has_batch: bool,
     others: PerTensor,
 ) -> PerTensor:
@@ -156,10 +199,11 @@ def dims_of(
         elif shape[1:2] == (count,):
             roles[1] = Varying("new tokens", count) if count > 1 else None
         dims[name] = {axis: dim for axis, dim in (others.get(name, {}) | roles).items() if dim}
-    for at, window in enumerate(memory.held):
+    for at, window in enumerate(windows_of(memory.specs)):
         name, hint = (f"length in window {window}", 2) if window else ("length", 5)
         dims[f"tvmcast_lengths[{at}]"] = {0: SizeInput(name, count + hint)}
-    for at, spec in enumerate(memory.layout):
-        room = Varying(f"capacity {spec.window or ''}".strip(), memory.held[0] + count + 16)
-        dims[f"tvmcast_buffers[{at}]"] = {2: room} | ({0: batch} if batch else {})
+    for at, spec in enumerate(memory.specs):
+        dims[f"tvmcast_buffers[{at}]"] = axes = {0: batch} if batch else {}
+        if isinstance(spec, KeysSpec):
+            axes[2] = Varying(f"capacity {spec.window or ''}".strip(), memory.length + count + 16)
     return dims

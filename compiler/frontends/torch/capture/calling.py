@@ -130,6 +130,14 @@ def undo(state: PythonState, before: list[Contents], reads: Reads) -> None:
     state.restore(before, is_ours if threading.active_count() > 1 else bool)
 
 
+def _replacements(model: object) -> contextlib.AbstractContextManager[None]:
+    if "transformers.modeling_utils" not in sys.modules or not isinstance(model, torch.nn.Module):
+        return contextlib.nullcontext()
+    from tvmcast.compiler.frontends.transformers import replacements
+
+    return replacements.in_place(model)
+
+
 class Call:
     """One trace of the model. Its results are followed by the new value of each of `rebound`.
 
@@ -192,7 +200,8 @@ class Call:
             [value for _, value in named[: self._positional]],
             dict(named[self._positional :]),
         )
-        result = self._model(*args, **kwargs)
+        with _replacements(getattr(self._model, "__self__", self._model)):
+            result = self._model(*args, **kwargs)
         try:
             after = self._arguments.tensors(args, kwargs)
             changed = [

@@ -5,6 +5,7 @@ from tvmcast.compiler.frontends.torch.lowering import (
     bags,  # noqa: F401
     convolution,  # noqa: F401
     creation,  # noqa: F401
+    experts,  # noqa: F401
     fourier,  # noqa: F401
     gradients,  # noqa: F401
     grid_sampling,  # noqa: F401
@@ -15,6 +16,7 @@ from tvmcast.compiler.frontends.torch.lowering import (
     pointwise,  # noqa: F401
     reductions,  # noqa: F401
     resampling,  # noqa: F401
+    scans,  # noqa: F401
     selection,  # noqa: F401
     sequences,  # noqa: F401
     shapes,  # noqa: F401

@@ -1,0 +1,11 @@
+"""Makes transformers' mixtures of experts trace as our ops."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+
+@contextlib.contextmanager
+def replaced(model: torch.nn.Module) -> Iterator[None]:
+    yield

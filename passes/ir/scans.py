@@ -1,0 +1,5 @@
+"""The ops of recurrences over a sequence."""
+
+from tvmcast.passes.ir.definition import OpDef
+
+OPS: dict[str, OpDef] = {}
