@@ -34,8 +34,9 @@ class Step:
         distinct = (inputs[first + specs.index(spec)] for spec in dict.fromkeys(specs))
         self.constraints = replace(interface.constraints, inputs=[*inputs[:first], *distinct])
         """For the shapes that `step_shapes` gives."""
-        self._written = [operand - first for operand in interface.writes]
-        self._unwritten = set(range(len(specs))).difference(self._written)
+        self._written = {at: operand - first for operand, at in interface.writes.items()}
+        """For each output that is a buffer's new value, that buffer."""
+        self._unwritten = set(range(len(specs))).difference(self._written.values())
 
     def __call__(
         self,
@@ -50,20 +51,25 @@ class Step:
         plan, like = instance.program.functions[self.name].plan, state.groups[0].block.values
         inputs = [*map(arrays.dense, given), *map(np.array, state.lengths(count))]
         seeds = [new_seed()] if self.interface.takes_seed else []
-        results = [
-            arrays.empty([evaluate(size, sizes) for size in spec.shape], spec.dtype, like)
-            for spec in plan.outputs[: self.interface.outputs]
-        ]
+        results = {
+            at: arrays.empty([evaluate(size, sizes) for size in spec.shape], spec.dtype, like)
+            for at, spec in enumerate(plan.outputs)
+            if at not in self._written
+        }
         # A result may only take its operand's place if nothing reads the old value.
         apart = {x - self._first for x, _ in self.interface.writes.items() - set(plan.in_place)}
         moved = [group for group in state.groups if not apart.isdisjoint(group.places)]
         old = state.in_order(group.block.addresses for group in state.groups)
         new = state.in_order((x.spare() if x in moved else x.block).addresses for x in state.groups)
-        addresses = [*map(arrays.address, inputs), *old, *map(arrays.address, [*seeds, *results])]
-        (run or instance.run)(self.name, sizes, [*addresses, *(new[at] for at in self._written)])
+        addresses = [*map(arrays.address, inputs), *old, *map(arrays.address, seeds)]
+        addresses += [
+            new[self._written[at]] if at in self._written else arrays.address(results[at])
+            for at in range(len(plan.outputs))
+        ]
+        (run or instance.run)(self.name, sizes, addresses)
         for group in moved:
             for at in map(group.places.index, self._unwritten.intersection(group.places)):
                 group.spare().buffers[at][...] = group.block.buffers[at]
             group.swap()
         state.advance(count)
-        return results
+        return [results[at] for at in range(self.interface.outputs)]

@@ -20,6 +20,7 @@ from tvmcast.runtime.torch_compat import profiler_span
 from tvmcast.runtime.torch_compat.tracing import compile_lock
 
 _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
+_IS_FIRST = "tvmcast_is_first"
 
 
 def _is_alone(batch: int, count: int, memory: State) -> bool:
@@ -76,7 +77,12 @@ def _added(
     is_batched = not _is_alone(batch, count, memory)
     attempts = (
         steps.dims_of(
-            by_name, tokens, memory, is_batched and batch >= n, kind.dims(shapes, True, n)
+            by_name,
+            tokens,
+            memory,
+            is_batched and batch >= n,
+            kind.dims(shapes, True, n),
+            _IS_FIRST in named,
         )
         for n in (0, 2)
     )
@@ -125,7 +131,7 @@ def _extend(
     memory = shadow.memory
     _filled_in(named, tokens, memory.length, takes_mask)
     if layout.slots and not memory.length:
-        named["tvmcast_is_first"] = True
+        named[_IS_FIRST] = True
     key: Hashable = frozenset(named), id(layout), _is_alone(batch, count, memory), count == 1
     keeps_all = any(getattr(layer, "record_past", False) for layer in own.layers)
     kind, tensors = kind_among(variants.kinds[key], named)

@@ -1,6 +1,7 @@
-"""Reads from a model what its rotary embedding means for the length of a sequence."""
+"""Rotary embeddings whose table depends on the length of the sequence."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -43,3 +44,27 @@ def rereads(model: PreTrainedModel, switch: int) -> bool:
     tokens = torch.zeros(1, switch + 1, dtype=torch.int64)
     step = model.prepare_inputs_for_generation(tokens, cache=cache, next_sequence_length=1)
     return step.get("cache") is None
+
+
+def _longrope_prefixes(module: torch.nn.Module) -> list[str]:
+    kind = vars(module).get("rope_type")
+    if isinstance(kind, Mapping):
+        return [f"{layer}_" for layer, each in kind.items() if each == "longrope"]
+    return [""] if kind == "longrope" else []
+
+
+@contextlib.contextmanager
+def with_scratch_tables(model: torch.nn.Module) -> Iterator[None]:
+    """Keeps longrope from changing its module, whose attributes are the trace's own.
+
+    Each call copies one of two tables into a buffer before it reads it, and keeps the long one.
+    """
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            for prefix in _longrope_prefixes(module):
+                table, long = f"{prefix}inv_freq", f"{prefix}long_inv_freq"
+                undo.callback(setattr, module, table, getattr(module, table))
+                setattr(module, table, torch.zeros_like(getattr(module, table)))
+                if long not in vars(module):
+                    undo.callback(vars(module).pop, long, None)
+        yield

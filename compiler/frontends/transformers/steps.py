@@ -148,6 +148,7 @@ def traced_step(
     """
     count, cache = named[names[1]].shape[1], copy.copy(layout.empty)
     held = {w: x.shape[0] - count for w, x in zip(windows_of(layout.specs), tvmcast_lengths)}
+    held = dict.fromkeys(held, 0) if tvmcast_is_first else held
     own = _traced_cache(layout, held, tvmcast_buffers, tvmcast_is_first)
     cross = copy.copy(parts(layout.empty)[1])
     if cross is None:
@@ -179,6 +180,7 @@ def dims_of(
     memory: State,
     has_batch: bool,
     others: PerTensor,
+    is_first: bool = False,
 ) -> PerTensor:
     """Gives each size of a step its symbol. `others` has those that play no part in the cache.
 
@@ -188,7 +190,7 @@ def dims_of(
     batch, dims = Varying("batch") if has_batch else None, PerTensor()
     for name, shape in shapes.items():
         roles = {0: batch} if shape[:1] == (rows,) else {}
-        if name == f"{prefix}attention_mask":
+        if name == f"{prefix}attention_mask" and not is_first:
             roles[1] = Varying("length", count + 5)
         elif name == LOGITS_TO_KEEP:
             roles = {0: Varying("scored")}
