@@ -103,9 +103,10 @@ def _traced_cache(
 ) -> Any:
     """A cache for self-attention whose layers update `buffers` in place."""
     cache = copy.copy(parts(layout.empty)[0])
-    empties, cache.layers = cache.layers, copy.deepcopy(cache.layers)
+    empties, cache.layers = cache.layers, list(map(copy.copy, cache.layers))
     for at, layer in enumerate(cache.layers):
         if isinstance(layer, LinearAttentionLayer):
+            vars(layer).update({k: dict(x) for k, x in vars(layer).items() if isinstance(x, dict)})
             layer.__class__ = _TracedHybrid if at in layout.used else _TracedRecurrent
             layer.cumulative_length_linear = _Count(held[0])
             layer.has_previous_state = {
