@@ -29,9 +29,9 @@ def _best_slot(free: list[int], slots: list[list[Size]], size: Size) -> int:
 
 
 def _overwritten(kernel: Graph) -> int | None:
-    """The operand of a scatter that its result may take the place of."""
+    """The operand of a scatter or a recurrence that its first result may take the place of."""
     (root,) = kernel.results
-    if root.op != "scatter" or (base := root.args[0]).op != "input":
+    if root.op not in ("scatter", "linear_recurrence") or (base := root.args[0]).op != "input":
         return None
     is_free = kernel.use_counts()[base] == 1 and base.dtype == root.dtype
     return kernel.params.index(base) if is_free else None
@@ -118,8 +118,9 @@ class _Planner:
                 self.calls.append((node, [*(position[x] for x in node.args), *places]))
                 at = _overwritten(self._kernels[node.attrs["kernel"]])
                 base = None if at is None else node.args[at]
-                if base and base.op == "input" and uses[base] == 1 and node in self._graph.results:
-                    self.in_place.append((base, node))
+                is_free = base and base.op == "input" and uses[base] == 1
+                if base and is_free and results[0] in self._graph.results:
+                    self.in_place.append((base, results[0]))
             else:
                 (self._branch if node.op == "if" else self._loop)(node, position, places)
             uses.subtract(operands)

@@ -19,6 +19,7 @@ with versions.private_names("torch"):
     from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
     from torch.fx._lazy_graph_module import _use_lazy_graph_module
     from torch.fx.experimental.proxy_tensor import _ProxyTensor
+    from torch.utils._python_dispatch import _disable_current_modes
 
     # Reading a tensor's shape would otherwise go through each of export's modes.
     without_function_modes = torch._C.DisableTorchFunction
@@ -58,6 +59,13 @@ def unprofiled(function: Callable[..., Any], /, *args: object) -> Any:
         return function(*args)
     finally:
         sys.setprofile(hook)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Inside, this thread's ops run on real tensors, and the running trace sees none of them."""
+    with without_function_modes(), _disable_current_modes():
+        yield
 
 
 class _Tracker(WeakIdKeyDictionary):

@@ -4,6 +4,8 @@ import torch
 from torch import nn, randn
 from torch.nn import functional as F
 
+from tvmcast.compiler.frontends.torch.lowering.scans import linear_recurrence
+
 
 def attention(**options):
     return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **options)
@@ -12,6 +14,19 @@ def attention(**options):
 class Tied(nn.Embedding):
     def forward(self, x):
         return F.linear(super().forward((x * 1000).long() % self.num_embeddings), self.weight)
+
+
+def recurrence(steps, keys, values, decays=(1, 1), *, delta=False, keys_last=False, rates=False):
+    """Four heads in two groups. `decays` has the sizes of one step's decay."""
+
+    def run(state, query, key, value, gain, decay, rate):
+        key, rate = F.normalize(key, dim=-1), rate.abs() if rates else None
+        operands = state, query, key, value, gain.sigmoid(), -decay.abs() / 4, rate
+        return linear_recurrence(*operands, delta, keys_last)
+
+    state = (2, 4, values, keys) if keys_last else (2, 4, keys, values)
+    ends = (2, keys), (2, keys), (4, values), (4, decays[1]), (4, *decays)
+    return lambda: run, state, *((2, steps, *end) for end in ends), (4, keys, values)
 
 
 CASES = {
@@ -83,6 +98,12 @@ CASES = {
     ),
     "lstm": (lambda: nn.LSTM(5, 19, 2, bidirectional=True), (6, 11, 5)),
     "gru": (lambda: nn.GRU(5, 19), (6, 3, 5)),
+    "scan in chunks": recurrence(19, 21, 37, keys_last=True),
+    "delta rule in chunks": recurrence(19, 131, 150, delta=True),
+    "one step of a scan": recurrence(1, 37, 6, keys_last=True),
+    "one step of the delta rule": recurrence(1, 21, 48, delta=True),
+    "a decay for each key": recurrence(5, 7, 21, (7, 1), delta=True),
+    "a decay for each element": recurrence(5, 7, 21, (1, 21), keys_last=True, rates=True),
     "generic": (lambda: lambda x: x.permute(2, 0, 1).flip(1).cumsum(2).topk(3), (5, 17, 33)),
 }
 
