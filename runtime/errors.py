@@ -68,8 +68,8 @@ class DivisionError(KernelError, ZeroDivisionError, RuntimeError):
     """An integer was divided by zero. PyTorch raises RuntimeError for this."""
 
 
-class CheckError(KernelError, RuntimeError):
-    """An assertion in the model failed."""
+class CheckError(KernelError, RuntimeError, ValueError):
+    """An assertion in the model failed. transformers raises ValueError for its own."""
 
 
 class PrecisionOverflowError(KernelError, OverflowError, RuntimeError):

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tvmcast.compiler.frontends.torch.capture import control_flow
+from tvmcast.compiler.frontends.torch.capture import checks, control_flow
 from tvmcast.compiler.frontends.torch.capture.reads import Reads, is_part_of
 from tvmcast.compiler.frontends.torch.capture.recipes import SYMBOLIC
 from tvmcast.compiler.frontends.torch.capture.repeats import Repeats
@@ -207,6 +207,7 @@ class Watch(TorchFunctionMode):
             for name, relation in (("sym_max", ">="), ("sym_min", "<=")):
                 notes[kind, name] = functools.partial(self._note_extreme, relation)
         with contextlib.ExitStack() as patches, self, control_flow.in_line():
+            patches.enter_context(checks.as_assertions())
             for (kind, name), note in notes.items():
                 method = self._noting(getattr(kind, f"__{name}__"), note)
                 patches.enter_context(_patched(kind, f"__{name}__", method))

@@ -165,6 +165,15 @@ class _Lowerer:
     def number(self, value: Any) -> Any:
         return scalars.lower_number(value, self.scope.numbers)
 
+    def _read(self, number: Any, value: Node, origin: Origin) -> None:
+        """Notes the value behind an `.item()`, or checks it if the trace took it for a constant."""
+        if not number.node.expr.is_Integer:
+            self.scope.numbers[number.node.expr] = value
+            return
+        with coming_from(origin):
+            holds = ops.apply("eq", ops.cast(value, "int64"), int(number.node.expr))
+            self.keep(ops.check(holds, holds, "AssertionError", f"expected {number.node.expr}"))
+
     def call(
         self,
         op: OpOverload,
@@ -177,7 +186,7 @@ class _Lowerer:
         """Lowers one op. `marks` is off inside a decomposition that autocast treats as one op."""
         if op is torch.ops.aten._local_scalar_dense.default or op is torch.ops.aten.item.default:
             if isinstance(out, scalars.SYMBOLIC):
-                self.scope.numbers[out.node.expr] = ops.reshape(lowered[0][0], ())
+                self._read(out, ops.reshape(lowered[0][0], ()), origin)
             return None
         results = _tensors(out)
         shapes = [tuple(map(size_of, result.shape)) for result in results]
@@ -414,7 +423,9 @@ def lower(
             raise UnsupportedOpError("the model returns complex numbers; use torch.view_as_real")
         return scalars.as_node(value)
 
-    results = [*map(result, outputs), *lowerer.scope.kept]
+    # Export repeats a model's check without the message, and the first that fails is reported.
+    checks = sorted(lowerer.scope.kept, key=lambda node: node.origin.op == "_assert_scalar")
+    results = [*map(result, outputs), *checks]
     seeds = [lowerer.seed_input] if lowerer.seed_input else []
     params = (*(values[node] for node in inputs), *kept, *seeds, *lowerer.weights)
     return Lowered(Graph(params, tuple(results)), list(lowerer.weights.values()), bool(seeds))

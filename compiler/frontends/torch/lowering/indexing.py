@@ -17,7 +17,7 @@ from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.ops import Operand, apply
 from tvmcast.passes.ir.table import broadcast_shapes
 from tvmcast.runtime.core.dtypes import FLOATS
-from tvmcast.runtime.core.symbolic import Shape, Size, product
+from tvmcast.runtime.core.symbolic import Shape, Size, exact_quotient, product
 
 _COMBINE = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
 _COMBINE |= {"amax": "maximum", "amin": "minimum"}
@@ -52,6 +52,11 @@ def _index_select(call: Call, x: Node, dim: int, positions: Node) -> Node:
 def _gather(call: Call, x: Node, dim: int, positions: Node) -> Node:
     x = at_least_1d(x)
     return ops.take_along(x, dim % x.rank, checked(call, at_least_1d(positions), x.shape[dim]))
+
+
+@lowers("_is_all_true _is_any_true")
+def _is_true(call: Call, x: Node) -> Node:
+    return ops.reduce("minimum" if "all" in call.op.name() else "maximum", x, range(x.rank))
 
 
 @lowers("one_hot")
@@ -234,14 +239,20 @@ def _index_update(
 
 @lowers("masked_scatter")
 def _masked_scatter(call: Call, x: Node, mask: Node, source: Node) -> Node:
-    flat = ops.reshape(ops.broadcast(mask, call.shape), [ops.broadcast(x, call.shape).numel])
-    counts = ops.scan("add", ops.cast(flat, "int64"), 0)
-    if 0 in source.shape:
-        unused = apply("eq", counts, 0)
-        call.effects.keep(ops.check(unused, unused, "IndexError", "the source has no elements"))
-        return x
-    positions = checked(call, apply("maximum", ops.sub(counts, 1), 0), source.numel)
-    taken = ops.take(ops.reshape(source, [source.numel]), 0, positions)
+    # A mask that is the same along the last axes takes whole rows, and counts only those.
+    axes = len(call.shape)
+    mask = ops.with_rank(mask.args[0] if mask.op == "broadcast" else mask, axes)
+    while axes and mask.shape[axes - 1] == 1:
+        if exact_quotient(source.numel, product(call.shape[axes - 1 :])) is None:
+            break
+        axes -= 1
+    width, flat = product(call.shape[axes:]), ops.reshape(mask, mask.shape[:axes])
+    flat = ops.reshape(ops.broadcast(flat, call.shape[:axes]), [product(call.shape[:axes])])
+    counts, rows = ops.scan("add", ops.cast(flat, "int64"), 0), source.numel // width
+    # This is checked last, so that a model's own check of the count gives the message.
+    require(call, apply("le", counts, rows), "the source has fewer elements than the mask selects")
+    padded = ops.pad_axis(ops.reshape(source, [rows, width]), 0, 1, rows + 1)
+    taken = ops.take(padded, 0, apply("minimum", counts, rows))
     return ops.where(mask, ops.reshape(taken, call.shape), x)
 
 
