@@ -27,6 +27,7 @@ from tvmcast.runtime.generation.step import Step
 from tvmcast.runtime.generation.text import Text
 
 _USUAL_NEW_TOKENS = 20
+_Begun = tuple[Runner, list[int], np.ndarray]
 
 
 class _Row(NamedTuple):
@@ -118,7 +119,7 @@ class Generator(Model):
             )
         return min(stop - padded, limit - length) if limit else stop - padded
 
-    def _begin(self, row: _Row) -> tuple[Runner, list[int], np.ndarray]:
+    def _begin(self, row: _Row) -> _Begun:
         """The row's runner, its tokens so far with any padding, and the scores for the next."""
         runner, (prompt, opening) = self._runner(), row
         if not opening:
@@ -129,6 +130,14 @@ class Generator(Model):
             tokens.append(choices[scores[choices].argmax()])
             scores = runner.extend(tokens[-1])[-1]
         return runner, tokens, scores
+
+    def _beginnings(self, rows: list[_Row], copies: int) -> Iterator[_Begun]:
+        """Gives `_begin` of each row `copies` times over, and reads each prompt once."""
+        for row in rows:
+            runner, tokens, scores = self._begin(row)
+            for _ in range(copies - 1):
+                yield runner.fork(), list(tokens), scores.copy()
+            yield runner, tokens, scores
 
     def _processor(self, row: _Row, settings: Settings, start: int) -> processing.Processor:
         given, is_speech = row.prompt.given, self._generation["speech"] is not None
@@ -153,11 +162,17 @@ class Generator(Model):
             settings.require_off("prefill_chunk_size", "prompt_lookup_num_tokens", "guidance_scale")
 
     def _tokens(
-        self, row: _Row, count: int, settings: Settings, random: np.random.Generator, seconds: float
+        self,
+        row: _Row,
+        count: int,
+        beginnings: Iterator[_Begun],
+        settings: Settings,
+        random: np.random.Generator,
+        seconds: float,
     ) -> Iterator[list[int]]:
         """The tokens that come before the new ones, and then each of those."""
         deadline = time.monotonic() + seconds
-        runner, tokens, scores = self._begin(row)
+        runner, tokens, scores = next(beginnings)
         processing.require_in_vocabulary(settings, len(scores))
         yield list(tokens)
         process = self._processor(row, settings, len(tokens))
@@ -198,12 +213,13 @@ class Generator(Model):
                 "does, and only the call was compiled; to generate, use tvmcast.optimize"
             )
         rows, settings = self._rows(inputs, options, saved)
+        beginnings = self._beginnings(rows, settings.num_return_sequences)
         rows = [row for row in rows for _ in range(settings.num_return_sequences)]
         random = np.random.default_rng(settings.seed)
         # Rows run in turn, so each has its share of the time.
         seconds = math.inf if settings.max_time is None else settings.max_time / len(rows)
-        runs = [self._tokens(x, self._room(x, settings), settings, random, seconds) for x in rows]
-        return settings, runs
+        shared = beginnings, settings, random, seconds
+        return settings, [self._tokens(row, self._room(row, settings), *shared) for row in rows]
 
     def _prompt(self, inputs: Any, options: dict[str, Any]) -> Any:
         name = self._generation["input"]

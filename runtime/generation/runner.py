@@ -1,7 +1,9 @@
 """Runs the model on one sequence, step by step, over a cache of its own."""
 
+import copy
 import itertools
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -42,6 +44,12 @@ class Runner:
         self._dtype = instance.program.functions["main"].plan.outputs[0].dtype
         self._encoded: list[np.ndarray] = []
 
+    def fork(self) -> Self:
+        """A copy that goes on by itself."""
+        twin = copy.copy(self)
+        twin._state, twin._encoded = self._state.fork(), list(self._encoded)
+        return twin
+
     def _step(
         self, steps: Dispatcher[Step], count: int, *given: np.ndarray, run: Run | None = None
     ) -> np.ndarray:
@@ -56,8 +64,9 @@ class Runner:
         """The scores after the last token of a causal model's prompt, or after each."""
         # A run's last position picks its rotary table, which must be that of the whole prompt.
         first = max([_RUN, *(switch + 1 for switch in self._switches if switch < len(prompt))])
-        scores = []
-        for start, stop in itertools.pairwise([0, *range(first, len(prompt), _RUN), len(prompt)]):
+        # No last run has one token, which a recurrent layer would not take for a prompt's.
+        scores, cuts = [], range(first, len(prompt) - 1, _RUN)
+        for start, stop in itertools.pairwise([0, *cuts, len(prompt)]):
             run = prompt[start:stop]
             kept = np.arange(0 if scores_all else len(run) - 1, len(run))
             step = (self._first, len(run), run[None], kept)
