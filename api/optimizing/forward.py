@@ -161,8 +161,11 @@ class Forward(Ours):
             metrics.note_fallback(name, str(refusal))
             return in_pytorch(self.__wrapped__, *args, **kwargs)
         metrics.note_fallback(name, f"{refusal}. The modules inside it are compiled one by one")
+        is_step = any(map(is_cache, (*args, *kwargs.values())))
         for path, child in _callable_children(self.__self__, self._path):
-            if not Forward.of(child):
+            # On one token, a call of ours costs more than a norm or an activation does.
+            is_light = is_step and all(x.ndim < 2 for x in child.parameters())
+            if not (is_light or Forward.of(child)):
                 Forward.install(child, self._policy, path, self._scratch)
         result = self.__wrapped__(*args, **kwargs)
         # Only now is it known that the fault was not in the arguments.

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from tvmcast.compiler.jit.kinds import ForPyTorch, kind_among
 from tvmcast.compiler.jit.variants import Variant, Variants
 from tvmcast.runtime.errors import ArgumentError
@@ -36,16 +38,23 @@ def _with_own_mappings(
     return None if returned else result, returned, {name: dict(x) for name, x in own.items()}
 
 
+def _is_one_token(value: object) -> bool:
+    """Whether a piece is given one token of one sequence, which has faster kernels."""
+    return isinstance(value, torch.Tensor) and value.ndim == 3 and value.shape[:2] == (1, 1)
+
+
 def call(variants: Variants, forward: Callable[..., object], named: dict[str, Any]) -> object:
     mappings = {name: type(value) for name, value in named.items() if _is_open(value)}
     plain = {**named, **{name: dict(named[name]) for name in mappings}}
-    kind, tensors = kind_among(variants.kinds[frozenset(named), *mappings.values()], plain)
+    is_token = bool(variants.subject.path) and _is_one_token(next(iter(named.values()), None))
+    key = frozenset(named), is_token, *mappings.values()
+    kind, tensors = kind_among(variants.kinds[key], plain)
     shapes = tuple(tuple(tensor.shape) for tensor in tensors)
 
     def make() -> tuple[Variant, Constraints]:
         function = functools.partial(_with_own_mappings, forward, mappings)
         example = kind.arguments.with_tensors(tensors)
-        variant = variants.add(kind, shapes, function, example, kind.attempts(shapes))
+        variant = variants.add(kind, shapes, function, example, kind.attempts(shapes, not is_token))
         return variant, variant.interface.constraints
 
     variant, _ = kind.graphs.find(shapes, make)

@@ -40,10 +40,11 @@ class Kind:
         }
         return self.graphs.varying(shapes, leading, smallest)
 
-    def attempts(self, shapes: Shapes) -> Iterator[PerTensor]:
+    def attempts(self, shapes: Shapes, varies_from_start: bool) -> Iterator[PerTensor]:
         """The choices of symbolic sizes, most general first. A size of 1 may broadcast."""
-        yield self.dims(shapes, True, 0)
-        yield self.dims(shapes, True, 2)
+        if varies_from_start:
+            yield self.dims(shapes, True, 0)
+            yield self.dims(shapes, True, 2)
         yield self.dims(shapes, False, 2)
         yield PerTensor()
 

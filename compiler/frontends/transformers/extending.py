@@ -10,7 +10,7 @@ from tvmcast.compiler.frontends.torch.capture.reads import HasEffects
 from tvmcast.compiler.frontends.transformers import caches, steps
 from tvmcast.compiler.frontends.transformers.caches import Layout, Shadow
 from tvmcast.compiler.frontends.transformers.internals import DynamicLayer
-from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph, kind_among
+from tvmcast.compiler.jit.kinds import Kind, NotOneGraph, kind_among
 from tvmcast.compiler.jit.variants import Variant, Variants
 from tvmcast.runtime.execution.constraints import Constraints
 from tvmcast.runtime.execution.structure import put_together
@@ -43,9 +43,12 @@ def _layout(
         with compile_lock:
             variants.require_whole("it is given a cache")
             probe = functools.partial(steps.layout_of, forward, named, names, variants.reads)
-            known.setdefault(key, variants.guarding(probe))
+            try:
+                known.setdefault(key, variants.guarding(probe))
+            except HasEffects as effect:
+                known[key] = str(effect)
     if isinstance(known[key], str):
-        raise ForPyTorch(known[key])
+        raise NotOneGraph(known[key])
     return known[key]
 
 
@@ -56,7 +59,7 @@ def _filled_in(named: dict[str, Any], tokens: str, past: int, takes_mask: bool) 
         named["attention_mask"] = torch.ones(batch, past + count, dtype=torch.int64, device="cpu")
     mask, positions = (named.get(prefix + name) for name in ("attention_mask", "position_ids"))
     if mask is not None and getattr(mask, "shape", None) != (batch, past + count):
-        raise ForPyTorch("its attention mask is not [batch, past and new tokens]")
+        raise NotOneGraph("its attention mask is not [batch, past and new tokens]")
     if isinstance(kept := named.get(steps.LOGITS_TO_KEEP), int) and kept > 1 and count > 1:
         named[steps.LOGITS_TO_KEEP] = torch.arange(count, device="cpu")[-kept:]
     if batch > 1 and getattr(positions, "shape", None) == (1, count):
@@ -98,36 +101,26 @@ def _added(
     return (variant, step), step.constraints
 
 
-def call(variants: Variants, *call: Any) -> object:
-    """Runs a step as one graph, or raises `ForPyTorch`."""
-    try:
-        return _extend(variants, *call)
-    except (NotOneGraph, HasEffects) as refusal:
-        if isinstance(refusal, NotOneGraph):
-            variants.refuse(refusal)
-        # Each module inside would be handed the cache too.
-        raise ForPyTorch(str(refusal)) from None
-
-
-def _extend(
+def call(
     variants: Variants,
     forward: Callable[..., object],
     named: dict[str, Any],
     cache_name: str,
     takes_mask: bool,
 ) -> object:
+    """Runs a step as one graph, or raises `NotOneGraph`."""
     cache = named[cache_name]
     tokens = next((name for name in _TOKENS if getattr(named.get(name), "ndim", 0) >= 2), None)
     if (reason := caches.obstacle(cache)) or not tokens or not named[tokens].numel():
-        raise ForPyTorch(reason or "it is given a cache, and no tokens")
+        raise NotOneGraph(reason or "it is given a cache, and no tokens")
     if named.get("use_cache") is False:
-        raise ForPyTorch("it is given a cache, and told not to use it")
+        raise NotOneGraph("it is given a cache, and told not to use it")
     layout = _layout(variants, forward, named, (cache_name, tokens))
     (own, cross), (batch, count) = caches.parts(named.pop(cache_name)), named[tokens].shape[:2]
     named["tvmcast_cross"] = crossed = caches.filled_tensors(cross)
     shadow = Shadow.of(own, layout, batch)
     if not shadow or (crossed and not all(map(cache.is_updated.get, layout.crossed))):
-        raise ForPyTorch("its cache was not filled by this model, for this batch")
+        raise NotOneGraph("its cache was not filled by this model, for this batch")
     memory = shadow.memory
     _filled_in(named, tokens, memory.length, takes_mask)
     if layout.slots and not memory.length:

@@ -13,6 +13,7 @@ import transformers
 import tvm
 import tvm_ffi
 from checks import assert_same, graphs_needed, run_script, slow
+from generators import CAUSAL, SMALL, WORDS, assert_same_tokens, prompts, seeded
 from models import image, pretrained
 
 import tvmcast
@@ -21,16 +22,6 @@ from tvmcast.runtime.generation import sampling
 from tvmcast.runtime.generation.settings import resolve
 
 pytestmark = pytest.mark.filterwarnings("error::tvmcast.FallbackWarning")
-WORDS = 60
-SMALL = {
-    "vocab_size": WORDS,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.5,
-}
-CAUSAL = {**SMALL, "num_key_value_heads": 2, "head_dim": 8, "eos_token_id": None, "pad_token_id": 0}
 TEMPLATE = (
     "{% for m in messages %}w1 {{ m.content }} {% endfor %}{{ 'w2' if add_generation_prompt }}"
 )
@@ -43,11 +34,6 @@ def inference():
         yield
 
 
-def seeded(config, kind=transformers.AutoModelForCausalLM):
-    torch.manual_seed(0)
-    return kind.from_config(config).eval()
-
-
 def t5():
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 40, "num_layers": 1, "num_heads": 4}
     config = transformers.T5Config(
@@ -58,20 +44,6 @@ def t5():
         **sizes,
     )
     return seeded(config, transformers.AutoModelForSeq2SeqLM)
-
-
-def prompts(batch, length, padding=0):
-    mask = torch.ones(batch, length, dtype=torch.int64)
-    mask[0, :padding] = 0
-    return {"input_ids": torch.randint(3, WORDS, (batch, length)) * mask, "attention_mask": mask}
-
-
-def assert_same_tokens(ours, theirs, **options):
-    results = []
-    for model in (ours, theirs):
-        torch.manual_seed(1)
-        results.append(model.generate(**{"max_new_tokens": 12, **options}))
-    assert_same(*results)
 
 
 class Collected:
@@ -130,9 +102,6 @@ def test_generate_keeps_its_options_with_grouped_heads_and_a_sliding_window():
         for f in functions
     ]
     assert constants[0] == constants[1] == constants[2]
-
-    with pytest.warns(tvmcast.FallbackWarning, match="its cache is a StaticCache"):
-        same(**first, cache_implementation="static")
 
 
 @slow

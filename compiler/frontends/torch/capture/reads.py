@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import gc
+import logging
 import os
 import signal
 import site
@@ -38,6 +39,7 @@ _MUTATORS = (
 )
 _CAPTURE = os.path.dirname(__file__) + "/"
 """Its code runs at each look at a module, and reads nothing for the model."""
+_HANDLE_RECORD = logging.Logger.handle.__code__
 _READ_VARIABLE = os.environ.__getitem__.__code__
 
 
@@ -174,7 +176,7 @@ class Reads:
         self._mutates = False
         self._seen: set[tuple[int, int]] = set()
         self._aside: FrameType | None = None
-        """The frame of an import or a signal handler, which is not the model's work."""
+        """The frame of an import, a signal handler or a trusted log, which is not the model's work."""
         self._handlers: set[int] = set()
         """The ids of the signal handlers' code, whose own hash is slow."""
         self._collector: int | None = None
@@ -238,8 +240,10 @@ class Reads:
         elif event == "call":
             if code is _READ_VARIABLE:
                 self.variables.add(frame.f_locals["key"])
-            elif code.co_name == "_find_and_load" or (
-                id(code) in self._handlers and _interrupts(frame)
+            elif (
+                code.co_name == "_find_and_load"
+                or (id(code) in self._handlers and _interrupts(frame))
+                or (code is _HANDLE_RECORD and is_trusted(frame.f_locals["record"].pathname))
             ):
                 self._aside = frame
             elif _is_models(code.co_filename) and (id(code), id(frame.f_globals)) not in self._seen:
