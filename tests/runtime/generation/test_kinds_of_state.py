@@ -92,7 +92,7 @@ def test_an_artifact_keeps_a_recurrent_state_over_a_long_prompt(tmp_path):
         assert_same_tokens(loaded, eager, **prompts(*sizes))
     inside = prompts(1, 5)
     inside["attention_mask"][0, 2] = 0
-    with pytest.raises(tvmcast.ArgumentError, match="padding on the inside"):
+    with pytest.raises(tvmcast.TvmcastError, match="padding on the inside"):
         loaded.generate(**inside)
 
 
