@@ -304,6 +304,15 @@ def matmul(left: Node, right: Node) -> Node:
     return full(node.shape, 0, node.dtype) if 0 in left.shape or 0 in right.shape else node
 
 
+def expert_matmul(x: Node, weights: Node, ids: Node) -> Node:
+    """[rows, K] by the [K, N] `weights` that `ids` [rows, choices] name, to [rows, choices, N].
+
+    The ids must be in range.
+    """
+    node = make("expert_matmul", [x, weights, ids])
+    return full(node.shape, 0, node.dtype) if 0 in (*weights.shape, *ids.shape) else node
+
+
 def conv(x: Node, weight: Node, sizes: Sequence[Size], groups: int, **window: Shape) -> Node:
     """[N, *spatial, C] by [*kernel, C / groups, O], to the spatial `sizes`.
 

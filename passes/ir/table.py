@@ -6,7 +6,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tvmcast.passes.ir import experts, scans
+from tvmcast.passes.ir import scans
 from tvmcast.passes.ir.definition import ANY_NUMBER, DtypeRule, Fusion, OpDef
 from tvmcast.passes.ir.graph import Attrs, Graph, Node
 from tvmcast.runtime.core.dtypes import widened, widest
@@ -163,7 +163,7 @@ OPS: Mapping[str, OpDef] = {
         results=3,
         flops=lambda node: 2 * _attention_flops(node),
     ),
-    # What a target's packing makes of "matmul" and "conv".
+    # What a target's packing makes of "matmul", "expert_matmul" and "conv".
     "gemm": OpDef(
         Fusion.ANCHOR,
         range(2, 5),
@@ -174,7 +174,7 @@ OPS: Mapping[str, OpDef] = {
     ),
     "integer_gemm": OpDef(
         Fusion.ANCHOR,
-        range(2, 4),
+        range(2, 6),
         "interleaved",
         None,
         lambda *_: "int32",
@@ -186,7 +186,7 @@ OPS: Mapping[str, OpDef] = {
     "non_finite_terms": OpDef(Fusion.ALONE, range(3, 5), f"kernel {_WINDOW}", None, _computed),
     "tiled_product": OpDef(
         Fusion.ANCHOR,
-        range(2, 5),
+        range(2, 6),
         "interleaved parts",
         None,
         _computed,
@@ -194,10 +194,17 @@ OPS: Mapping[str, OpDef] = {
     ),
     "to_tiles": OpDef(Fusion.ALONE, 1, "padding", None, _computed),
     "from_tiles": OpDef(Fusion.ANCHOR, range(1, 4), "", None, _computed),
-    **experts.OPS,
     **scans.OPS,
     "matmul": OpDef(
         Fusion.NONE, 2, "", _product_shape, _computed, flops=_products(lambda a, _: a.shape[-1])
+    ),
+    "expert_matmul": OpDef(
+        Fusion.NONE,
+        3,
+        "",
+        lambda shapes, _: (*shapes[2], shapes[1][2]),
+        _computed,
+        flops=_products(lambda a, *_: a.shape[1]),
     ),
     "softmax": OpDef(Fusion.NONE, 1, "axis", _first, _computed),
     "result": OpDef(Fusion.NONE, _SOME, "typing", _first, None),

@@ -25,7 +25,8 @@ from tvmcast.runtime.policy import INTEGER_TIERS, Policy
 
 # No product of 16-bit activations gets this low: such a value is a mask, like `finfo.min`.
 MASK_THRESHOLD = -1e30
-_WEIGHT_OPERANDS = {"matmul": (0, 1), "conv": (1,), "recurrent": (1,), "gather": (0,)}
+_WEIGHT_OPERANDS: dict[str, tuple[int, ...]] = {"matmul": (0, 1), "gather": (0,)}
+_WEIGHT_OPERANDS |= dict.fromkeys(["conv", "expert_matmul", "recurrent"], (1,))
 # Below this, nearly every element of a weight would be a float16 subnormal.
 _SMALLEST_USEFUL = 2.0**-14
 

@@ -42,6 +42,10 @@ class Codes(NamedTuple):
     def operands(self) -> list[Node]:
         return [self.panels, *[self.steps] * (self.steps is not None)]  # type: ignore[list-item]
 
+    def chosen(self, ids: Node) -> "Codes":
+        """A stack's codes, with the scales and totals of the experts that `ids` name."""
+        return Codes(self.panels, self.steps, *(ops.take(x, 0, ids) for x in self[2:]))
+
 
 def rotated(x: Node, block: int, undo: bool = False) -> Node:
     """Multiplies each `block` of the last axis by a Hadamard matrix, which spreads outliers."""
@@ -125,6 +129,20 @@ def encode(weight: Node, tier: str, block: int, width: int, in_pairs: bool) -> C
     return Codes(_panels(words, width), steps and _panels(steps, width), *vectors)
 
 
+def encode_stack(weights: Node, tier: str, block: int, width: int) -> Codes:
+    """From [experts, outputs, depth]. Each part of the codes has a first axis of experts."""
+    experts, outputs, depth = weights.shape
+    whole = outputs + -outputs % width
+    matrix = ops.reshape(ops.pad_axis(weights, 1, 0, whole), [experts * whole, depth])
+    flat = encode(matrix, tier, block, width, in_pairs=True)
+
+    def panels(x: Node) -> Node:
+        return ops.reshape(x, [experts, whole // width, *x.shape[2:]])
+
+    vectors = (ops.narrow(ops.reshape(x, [experts, whole]), 1, 0, outputs) for x in flat[2:])
+    return Codes(panels(flat.panels), flat.steps and panels(flat.steps), *vectors)
+
+
 def as_panels(codes: Node, width: int) -> Node:
     """`Codes.panels` for int32 [outputs, depth] that are 8-bit codes already."""
     return _panels(_words(apply("and", codes, 0xFF), _shifts(False)), width)
@@ -147,8 +165,8 @@ def decode(words: Node, steps: Node | None = None) -> Node:
 
 def as_rows(panels: Node) -> Node:
     """A view of panels with a row for each output, those that pad the last panel included."""
-    _, count, depth, width = panels.shape
-    return ops.reshape(ops.transposed(panels), [count * width, depth])
+    matrices, count, depth, width = panels.shape
+    return ops.reshape(ops.transposed(panels), [matrices * count * width, depth])
 
 
 def rows_at(panels: Node, outputs: Node) -> Node:

@@ -1,7 +1,8 @@
-"""Finds what no policy may round: masks, and rotary rates, positions and tables.
+"""Finds what no policy may round: masks, routers, and rotary rates, positions and tables.
 
 Rounding suits learned weights, whose errors average out in a sum. An angle's error counts in
-radians however large the angle is, and a mask's zeros would take the error of its -10000s.
+radians however large the angle is, and a mask's zeros would take the error of its -10000s. A
+router's smallest error can choose another expert.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from tvmcast.passes.ir import ops
-from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node
+from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node, topological
 from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.runtime.core.dtypes import FLOATS
 
@@ -17,7 +18,8 @@ _MOVING = ops.VIEWS | {"cast", "concat", "copy", "enter", "gather", "pad", "resu
 CARRIES_MASKS = _MOVING | {"add", "maximum", "minimum", "mul", "neg", "scatter", "sub", "where"}
 CARRIES_MASKS |= {"carried", "if", "item", "while"}
 _PERIODIC = ("sin", "cos")
-_PRODUCTS = ("attention", "attention_with_totals", "conv", "matmul", "recurrent")
+_PRODUCTS = {"attention", "attention_with_totals", "conv", "expert_matmul", "matmul"}
+_PRODUCTS |= {"linear_recurrence", "recurrent"}
 _MOST_COORDINATES = 4
 """A product of positions and rates sums over a position's coordinates, such as time and place."""
 _BEYOND_LEARNED = 1e4
@@ -64,6 +66,8 @@ class Flows:
         kinds = {
             "takes stored values into a softmax": masks,
             "is a table, and no layer's weight": self._tables(),
+            "keeps a recurrent state": {x for x in self._nodes if x.op == "linear_recurrence"},
+            "chooses among experts": self._routers(),
         }
         kinds["is on the way to sin or cos"] = self._angles()
         self.reasons = {
@@ -99,6 +103,28 @@ class Flows:
             if node in found and not _is_layer(node):
                 found.update(x for x in sources(node) if x in only or x not in learned)
         return found
+
+    def _routers(self) -> set[Node]:
+        """The values that lead to the experts' ids, back to the nearest layer and no further.
+
+        What also leads to the experts' own input is the model's hidden state, and is left out.
+        """
+        mixtures = [node for node in self._nodes if node.op == "expert_matmul"]
+
+        def floats_read(node: Node) -> list[Node]:
+            return [] if _is_layer(node) else [x for x in sources(node) if x.dtype in FLOATS]
+
+        def read(node: Node) -> tuple[Node, ...]:
+            return () if _is_layer(node) else sources(node)
+
+        hidden: set[Node] = set()
+        found: set[Node] = set()
+        for node in mixtures:
+            # Earlier routers' scores are in the hidden state too, and have been found by now.
+            hidden.update(topological(node.args[:1], hidden, floats_read))
+            found.update(set(topological(node.args[2:], hidden, read)) - hidden)
+        own = {node.origin.node for node in mixtures}
+        return {x for x in found if x.dtype in FLOATS and x.origin.node not in own}
 
     def _masks(self) -> set[Node]:
         stored = {node for node in self._nodes if node.op == "weight"}

@@ -23,8 +23,13 @@ class IntegerKernels(Protocol):
 
     def panel_width(self, outputs: int) -> int: ...
 
-    def multiply(self, rows: Node, weight: Codes, block: int, is_unsigned: bool) -> Node:
-        """[rows, depth], which is yet to be rotated, to [rows, outputs]."""
+    def multiply(
+        self, rows: Node, weight: Codes, block: int, is_unsigned: bool, ids: Node | None = None
+    ) -> Node:
+        """[rows, depth], which is yet to be rotated, to [rows, outputs].
+
+        With `ids` [rows, choices] the weight is a stack, and the result has those axes first.
+        """
 
     def convolve(self, conv: Node, weight: Codes, is_unsigned: bool) -> Node: ...
 
@@ -40,6 +45,8 @@ def weight_operand(node: Node, weights: set[Node]) -> int | None:
             node.attrs["groups"] == 1 and estimate(product(node.args[1].shape[:-1])) <= DEEPEST
         )
         return 1 if is_weight[1] and is_plain else None
+    if node.op == "expert_matmul":
+        return 1 if is_weight[1] and contraction.at_most(node.args[0].shape[1], DEEPEST) else None
     if node.op == "matmul" and contraction.at_most(node.args[0].shape[-1], DEEPEST):
         return next((at for at in (1, 0) if is_weight[at] and _is_matrix(node.args[at])), None)
     return None
@@ -93,6 +100,14 @@ def quantize(graph: Graph, kernels: IntegerKernels) -> Graph:
             linear(ops.transposed(right), ops.reshape(left, left.shape[-2:]), tier)
         )
 
+    def experts(node: Node, tier: str) -> Node:
+        (x, weights, ids), block = node.args, _block(node.args[0].shape[1])
+        is_stored_so = weights.op == "permute" and weights.attrs["axes"] == (0, 2, 1)
+        by_output = weights.args[0] if is_stored_so else ops.transposed(weights)
+        width = kernels.panel_width(estimate(weights.shape[2]))
+        encoded = codes.encode_stack(_padded(by_output, GROUP), tier, block, width)
+        return kernels.multiply(_padded(x, GROUP), encoded.chosen(ids), block, False, ids)
+
     def conv(node: Node, tier: str) -> Node:
         node = contraction.with_padding_absorbed(node)
         x, weight = node.args
@@ -128,7 +143,7 @@ def quantize(graph: Graph, kernels: IntegerKernels) -> Graph:
     def rewrite(node: Node, args: tuple[Node, ...]) -> Node:
         if "tier" not in node.attrs:
             return node.with_args(*args)
-        form = {"matmul": matmul, "conv": conv, "gather": gather}[node.op]
+        form = {"matmul": matmul, "expert_matmul": experts, "conv": conv, "gather": gather}[node.op]
         return ops.reshape(form(replace(node, args=args), node.attrs["tier"]), node.shape)
 
     return graph.map(rewrite)

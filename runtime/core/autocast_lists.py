@@ -1,9 +1,9 @@
-"""The default rule of each op: for GPUs, those of PyTorch's CUDA autocast."""
+"""The default rule of each op: for GPUs, those of PyTorch's CUDA autocast, and `grouped_mm`."""
 
 _LOW = """
     _convolution _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell
     addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
-    conv_transpose2d conv_transpose3d convolution einsum gru gru_cell linalg_multi_dot
+    conv_transpose2d conv_transpose3d convolution einsum grouped_mm gru gru_cell linalg_multi_dot
     linalg_vecdot linear lstm lstm_cell matmul mm mv prelu rnn_relu rnn_relu_cell rnn_tanh
     rnn_tanh_cell scaled_dot_product_attention
 """

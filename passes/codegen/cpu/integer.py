@@ -6,12 +6,12 @@ A row has a scale of its own, found at run time. So has an image, if a window sp
 import math
 from dataclasses import dataclass
 
-from tvmcast.passes.codegen.cpu.machine import Machine
+from tvmcast.passes.codegen.cpu.machine import EXPERT_BLOCK, Machine
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.indexing import stride
 from tvmcast.passes.ir.ops import apply
-from tvmcast.passes.transforms import contraction
+from tvmcast.passes.transforms import contraction, experts
 from tvmcast.passes.transforms.codes import QUAD, TINIEST, Codes
 from tvmcast.runtime.core.symbolic import product
 
@@ -38,22 +38,26 @@ class CpuKernels:
         levels, offset = (255, 0) if is_unsigned else (127, 128)
         return levels, offset - 128 * self.machine.takes_signed_bytes
 
-    def _sums(self, a: Node, weight: Codes, offset: int) -> Node:
+    def _sums(self, a: Node, weight: Codes, offset: int, ids: Node | None = None) -> Node:
         """The int32 product of the weight and `a` [1, rows, outer, inner], four bytes at a time."""
         quads = ops.reshape(a, [*a.shape[:3], a.shape[3] // QUAD, QUAD])
-        shape = (*a.shape[:2], weight.scales.numel)
+        shape = (*a.shape[:2], weight.scales.shape[-1])
         sums = ops.make("integer_gemm", [quads, *weight.operands], shape, interleaved=False)
+        sums = experts.routed(sums, ids, EXPERT_BLOCK, may_stream=True) if ids else sums
         sums = ops.sub(sums, ops.mul(weight.totals, offset)) if offset else sums
         return ops.mul(ops.cast(sums, "float32"), weight.scales)
 
-    def multiply(self, rows: Node, weight: Codes, block: int, is_unsigned: bool) -> Node:
+    def multiply(
+        self, rows: Node, weight: Codes, block: int, is_unsigned: bool, ids: Node | None = None
+    ) -> Node:
         levels, offset = self._range(is_unsigned)
         rows = rows if stride(rows, 1) in (0, 1) else ops.copy(rows)
         codes, scales = ops.quantize_rows(rows, block, levels, offset)
         a = ops.reshape(codes, [1, rows.shape[0], 1, rows.shape[1]])
+        scales = ops.reshape(scales, [rows.shape[0], 1, 1]) if ids else scales
         # A sum that rounding has made 0 would turn an infinite scale into NaN.
         nudge = ops.where(apply("lt", scales, math.inf), ops.full((), 0, "float32"), TINIEST)
-        return ops.mul(ops.add(self._sums(a, weight, offset), nudge), scales)
+        return ops.mul(ops.add(self._sums(a, weight, offset, ids), nudge), scales)
 
     def convolve(self, conv: Node, weight: Codes, is_unsigned: bool) -> Node:
         (x, taps), (levels, offset) = conv.args, self._range(is_unsigned)

@@ -6,6 +6,8 @@ from tvmcast.runtime.core.dtypes import ITEMSIZE, widened
 from tvmcast.runtime.core.symbolic import Size
 
 CACHE_LINE = 64
+EXPERT_BLOCK = 192
+"""The most rows of one expert in a task."""
 
 
 @dataclass(frozen=True)

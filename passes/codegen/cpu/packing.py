@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 from tvmcast.passes.codegen.builder.loops import divides
 from tvmcast.passes.codegen.cpu import winograd
-from tvmcast.passes.codegen.cpu.machine import Machine
+from tvmcast.passes.codegen.cpu.machine import EXPERT_BLOCK, Machine
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.ir.indexing import stride
-from tvmcast.passes.transforms import contraction, prequantised
+from tvmcast.passes.transforms import contraction, experts, prequantised
 from tvmcast.passes.transforms.attention import FOR_TRAINING, has_few_queries
 from tvmcast.passes.transforms.codes import rows_at
 from tvmcast.passes.transforms.contraction import at_most
@@ -119,6 +119,14 @@ def _pack_matmul(node: Node, is_weight: bool, machine: Machine) -> Node:
     )
 
 
+def _pack_expert_matmul(node: Node, is_weight: bool, machine: Machine) -> Node:
+    x, weights, ids = node.args
+    if not is_weight and experts.are_few(ids, weights.shape[0]):
+        return experts.as_reduction(node)
+    gemm = _gemm(ops.reshape(x, [1, x.shape[0], 1, x.shape[1]]), weights, machine)
+    return experts.routed(gemm, ids, EXPERT_BLOCK, may_stream=True)
+
+
 def _source(x: Node) -> tuple[Node, str]:
     """A matrix before any cast or transposition, and the dtype that it ends in."""
     dtype = x.dtype
@@ -219,6 +227,7 @@ def _pack_reduce(node: Node, _: bool, machine: Machine) -> Node:
 
 _PACKERS: dict[str, Callable[[Node, bool, Machine], Node]] = {
     "matmul": _pack_matmul,
+    "expert_matmul": _pack_expert_matmul,
     "conv": _pack_conv,
     "pool": _pack_pool,
     **dict.fromkeys(["attention", *FOR_TRAINING], _pack_attention),
@@ -240,6 +249,6 @@ def pack(graph: Graph, machine: Machine, only_static: bool = False) -> Graph:
             return _pack_tied_lookup(node.with_args(*args), multiplied[_source(args[0])], machine)
         if node.op not in _PACKERS or (only_static and node not in static):
             return node.with_args(*args)
-        return _PACKERS[node.op](node.with_args(*args), node.args[-1] in static, machine)
+        return _PACKERS[node.op](node.with_args(*args), node.args[:2][-1] in static, machine)
 
     return graph.map(rewrite)

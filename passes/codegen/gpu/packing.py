@@ -4,7 +4,7 @@ from tvmcast.passes.codegen.gpu import spreading, tiling
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.ir.indexing import stride
-from tvmcast.passes.transforms import codes, contraction, prequantised
+from tvmcast.passes.transforms import codes, contraction, experts, prequantised
 from tvmcast.passes.transforms.codes import Codes
 from tvmcast.runtime.core.dtypes import HALVES
 from tvmcast.runtime.core.symbolic import Size, estimate, product
@@ -31,13 +31,28 @@ def _tiled(operands: list[Node], columns: Size, interleaved: bool = False, **att
     return ops.reshape(ops.reduce("add", sums, [0]), shape)
 
 
+def _routed(operands: list[Node], columns: Size, ids: Node, **attrs: str) -> Node:
+    """[rows, choices, columns], by the matrices that `ids` name."""
+    shape = (1, *operands[0].shape[:2], columns)
+    sums = ops.make("tiled_product", operands, shape, interleaved=False, parts=1, **attrs)
+    return experts.routed(sums, ids, tiling.SMALL, may_stream=False)
+
+
+def _along_depth(weight: Node) -> Node:
+    """A weight in the layout that matrix units read fastest."""
+    return weight if stride(weight, 1) == 1 else ops.transposed(ops.copy(ops.transposed(weight)))
+
+
 def _product(a: Node, b: Node, is_weight: bool, interleaved: bool = False) -> Node:
-    """Packs a matmul, with a weight laid out along the depth, which matrix units read fastest."""
-    b = ops.transposed(ops.copy(ops.transposed(b))) if is_weight and stride(b, 1) != 1 else b
-    return _tiled([a, b], b.shape[2], interleaved)
+    return _tiled([a, _along_depth(b) if is_weight else b], b.shape[2], interleaved)
 
 
 def _pack(node: Node, is_weight: bool) -> Node:
+    if node.op == "expert_matmul":
+        x, b, ids = node.args
+        if experts.are_few(ids, b.shape[0]):
+            return experts.as_reduction(node)
+        return _routed([ops.with_rank(x, 3), _along_depth(b) if is_weight else b], b.shape[2], ids)
     if node.op == "matmul":
         a, b = contraction.batched(node)
         if is_weight and (weight := prequantised.find(node.args[1])):
@@ -68,12 +83,18 @@ class GpuKernels:
     def panel_width(self, outputs: int) -> int:
         return tiling.SMALL
 
-    def _sums(self, a: Node, weight: Codes) -> Node:
-        sums = _tiled([a, *weight.operands], weight.scales.numel, weight="codes")
+    def _sums(self, a: Node, weight: Codes, ids: Node | None = None) -> Node:
+        operands, columns = [a, *weight.operands], weight.scales.shape[-1]
+        if ids is None:
+            sums = _tiled(operands, columns, weight="codes")
+        else:
+            sums = _routed(operands, columns, ids, weight="codes")
         return ops.mul(sums, ops.mul(weight.scales, _HEADROOM))
 
-    def multiply(self, rows: Node, weight: Codes, block: int, is_unsigned: bool) -> Node:
-        return self._sums(ops.with_rank(codes.rotated(_with_headroom(rows), block), 3), weight)
+    def multiply(
+        self, rows: Node, weight: Codes, block: int, is_unsigned: bool, ids: Node | None = None
+    ) -> Node:
+        return self._sums(ops.with_rank(codes.rotated(_with_headroom(rows), block), 3), weight, ids)
 
     def convolve(self, conv: Node, weight: Codes, is_unsigned: bool) -> Node:
         x, taps = conv.args
@@ -89,7 +110,7 @@ def pack(graph: Graph) -> Graph:
     def rewrite(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op in _SPREAD and node not in static:
             return _SPREAD[node.op](node.with_args(*args))
-        if node.op not in ("matmul", "conv") or node in static:
+        if node.op not in ("matmul", "expert_matmul", "conv") or node in static:
             return node.with_args(*args)
         return ops.reshape(_pack(node.with_args(*args), node.args[1] in static), node.shape)
 

@@ -19,12 +19,16 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LISTED = {name.replace("_", ""): name for name in CPU_RULES if not name.startswith("_")}
 # The names that users and autocast know these ops by.
 _ALIASES = {
+    "_grouped_mm": "grouped_mm",
     "_log_softmax": "log_softmax",
     "_native_batch_norm_legit_functional": "batch_norm",
     "_native_batch_norm_legit_no_training": "batch_norm",
     "_scaled_dot_product_flash_attention_for_cpu": "scaled_dot_product_attention",
     "_softmax": "softmax",
     "_to_copy": "to",
+    "expert_matmul": "grouped_mm",
+    "grouped_mm_fallback": "grouped_mm",
+    "grouped_mm_fallback_backward": "grouped_mm",
     "native_dropout": "dropout",
     "native_group_norm": "group_norm",
     "nll_loss2d_forward": "nll_loss2d",

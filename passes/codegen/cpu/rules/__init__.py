@@ -4,7 +4,6 @@ from tvmcast.passes.codegen.builder import ctc  # noqa: F401
 from tvmcast.passes.codegen.cpu.rules import (  # noqa: F401
     attention,
     attention_gradients,
-    experts,
     gemm,
     non_finite_terms,
     quantize,

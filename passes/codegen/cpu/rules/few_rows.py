@@ -26,6 +26,7 @@ from tvmcast.passes.codegen.cpu.rules.gemm_parts import (
 from tvmcast.passes.codegen.cpu.tile import Tile
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.transforms.codes import GROUP, QUAD
+from tvmcast.passes.transforms.experts import operands_of, routes_of
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import Size, estimate, minimum, unflatten
 
@@ -34,7 +35,7 @@ _SHORTEST_STREAM, _LEAD_BYTES, _LONE_LEAD_BYTES = 4096, 512, 2048
 
 def _is_in_groups(anchor: Node) -> bool:
     """Whether each step takes a whole group of nibbles, which share a step and an offset."""
-    a, _, *grid = anchor.args
+    a, _, *grid = operands_of(anchor)
     return anchor.op == "integer_gemm" and bool(grid) and a.shape[2] == 1
 
 
@@ -51,10 +52,13 @@ def _most_streams(kernel: Kernel, anchor: Node) -> int:
 class _Task:
     def __init__(self, kernel: Kernel, anchor: Node, batch: Size, numbers: list[Size]) -> None:
         self.kernel, self.anchor, self.batch = kernel, anchor, batch
-        self.a, self.panels, *self.grid = anchor.args
+        self.a, self.panels, *self.grid = operands_of(anchor)
         self.rows, self.width = estimate(self.a.shape[1]), estimate(self.panels.shape[3])
         self.depth = self.a.shape[2] * self.a.shape[3]
-        self.firsts = [(batch * self.panels.shape[1] + at) * self.depth for at in numbers]
+        matrix = batch
+        for ids in routes_of(anchor):
+            matrix = kernel.index(kernel.value(ids, (batch,)), self.panels.shape[0])
+        self.firsts = [(matrix * self.panels.shape[1] + at) * self.depth for at in numbers]
         """The row of weights at which each of its panels starts."""
         self.unit = GROUP // QUAD if _is_in_groups(anchor) else 1
         """The rows of weights in one step."""
@@ -143,7 +147,7 @@ def _panels_together(kernel: Kernel, anchor: Node) -> int:
 
 
 def schedule(kernel: Kernel, anchor: Node, work: Size) -> None:
-    batches, count, _, width = anchor.args[1].shape
+    batches, (_, count, _, width) = anchor.args[0].shape[0], anchor.args[1].shape
     together = _panels_together(kernel, anchor)
     tasks, rows = (count + together - 1) // together, estimate(anchor.args[0].shape[1])
     with kernel.parallel(batches * tasks, work) as task:

@@ -11,7 +11,8 @@
 The next K block is prefetched because weights come from memory, and each is used only briefly.
 Shallow panels are grouped, so that the epilogue writes long runs.
 
-A single tile of rows has a schedule of its own, in `few_rows`.
+A single tile of rows has a schedule of its own, in `few_rows`. In a mixture of experts, a block
+is some of the rows that name one matrix, wherever they lie.
 """
 
 import math
@@ -22,10 +23,11 @@ from typing import NamedTuple
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
 from tvmcast.passes.codegen.builder.loops import divides
 from tvmcast.passes.codegen.cpu.kernel import Kernel
-from tvmcast.passes.codegen.cpu.machine import CACHE_LINE, Machine, even_rows
+from tvmcast.passes.codegen.cpu.machine import CACHE_LINE, EXPERT_BLOCK, Machine, even_rows
 from tvmcast.passes.codegen.cpu.rules import few_rows
 from tvmcast.passes.codegen.cpu.rules.gemm_parts import (
     Reader,
+    Rows,
     finish,
     left,
     most_rows,
@@ -36,9 +38,11 @@ from tvmcast.passes.codegen.cpu.tile import Tile
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.table import schedules
+from tvmcast.passes.transforms.experts import operands_of, routes_of
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import (
     Size,
+    Symbol,
     ceildiv,
     estimate,
     flatten,
@@ -117,9 +121,9 @@ def _block_count(fewest: int, most: int, tasks_of_each: int, cores: int) -> int:
     return max(fewest, most)
 
 
-def _choose_blocking(anchor: Node, lanes: int, machine: Machine) -> _Blocking:
+def _choose_blocking(anchor: Node, rows: Size, lanes: int, machine: Machine) -> _Blocking:
     a, panels = anchor.args[:2]
-    batches, rows, outer, inner = a.shape[:4]
+    batches, (outer, inner) = panels.shape[0], a.shape[2:4]
     count, width, item = panels.shape[1], estimate(panels.shape[3]), ITEMSIZE[anchor.dtype]
     tile_rows = even_rows(rows, most_rows(anchor, width // lanes, machine))
     depth = max(estimate(outer * inner), 1)
@@ -150,12 +154,12 @@ class _Task:
     """One group of panels, from `panel` on, against one block of rows."""
 
     def __init__(
-        self, kernel: Kernel, anchor: Node, blocking: _Blocking, batch: Size, panel: Size
+        self, kernel: Kernel, anchor: Node, blocking: _Blocking, rows: Rows, panel: Size
     ) -> None:
         self.kernel, self.anchor, self.blocking = kernel, anchor, blocking
-        self.batch, self.panel = batch, panel
+        (self.matrix, self.rows, self.place), self.panel = rows, panel
         self.a, self.panels = anchor.args[:2]
-        self.rows, self.depths = self.a.shape[1], self.a.shape[2:4]
+        self.depths = self.a.shape[2:4]
         self.width = estimate(self.panels.shape[3])
         self.span = self.width * blocking.group
         self.tiles = ceildiv(self.rows, blocking.tile_rows)
@@ -197,7 +201,7 @@ class _Task:
             for step, extent, at in zip(steps, self.depths, starts)
         )
         panels, depth = self.panels.shape[1], product(self.depths)
-        row = (self.batch * panels + self.panel) * depth + starts[0] * self.depths[1] + starts[1]
+        row = (self.matrix * panels + self.panel) * depth + starts[0] * self.depths[1] + starts[1]
         return _KBlock(
             number, starts, counts, self.kernel.opaque(self.kernel.size(row * self.width))
         )
@@ -213,7 +217,8 @@ class _Task:
     def emit(self, first: Value, stop: Value) -> None:
         kernel, heights = self.kernel, self._heights()
         wide = None
-        if ITEMSIZE[self.panels.dtype] < ITEMSIZE[self.anchor.dtype] or self.anchor.args[2:]:
+        is_narrow = ITEMSIZE[self.panels.dtype] < ITEMSIZE[self.anchor.dtype]
+        if is_narrow or operands_of(self.anchor)[2:]:
             # The first tile widens the K block for the others.
             size = estimate(product(self.blocking.k_block)) * self.span
             wide = kernel.scratch(self.anchor.dtype, size)
@@ -234,7 +239,7 @@ class _Task:
                         with kernel.when(place[0] > 0):
                             self._multiply(k_block, top, rows, place, wide.vectors(kernel.lanes))
                 with kernel.when(is_last), kernel.loop(0, height) as step:
-                    at = (self.batch, kernel.index(row + step, self.rows), self.panel * self.width)
+                    at = (*self.place(kernel.index(row + step, self.rows)), self.panel * self.width)
                     start = place[0] * self.sums_step + (row - top + step) * self.span
                     finish(kernel, self.anchor, self.sums, start, at, self.span)
 
@@ -261,10 +266,10 @@ class _Task:
             return
         nbytes = kernel.size(self.anchor.numel * ITEMSIZE[self.anchor.dtype])
         with kernel.when(nbytes >= kernel.machine.level2_bytes), kernel.rolled(rows) as row:
+            leading = self.place(first + row)[::order]
             for tensor in kernel.beside(self.anchor):
                 shaped = ops.reshape(tensor, self.anchor.shape)
                 for column in range(0, self.width, CACHE_LINE // ITEMSIZE[tensor.dtype]):
-                    leading = (self.batch, first + row)[::order]
                     kernel.prefetch(shaped, (*leading, panel * self.width + column))
 
     def _multiply(
@@ -272,6 +277,7 @@ class _Task:
     ) -> None:
         kernel, lanes = self.kernel, self.kernel.lanes
         first = kernel.index(row, self.rows - rows + 1)
+        sources = [self.place(first + at) for at in range(rows)]
         fetch = self._prefetcher(k_block, *place)
         steps = kernel.rolled if estimate(product(k_block.counts)) <= _SHALLOW else kernel.each
         with kernel.each(self.blocking.group) as member:
@@ -283,14 +289,32 @@ class _Task:
                 vectors = [read(step * self.width + at) for at in range(0, self.width, lanes)]
                 fetch()
                 at = (k_block.starts[0] + outer, k_block.starts[1] + inner)
-                tile.accumulate(
-                    lambda r: left(kernel, self.a, (self.batch, first + r, *at)), vectors
-                )
+                tile.accumulate(lambda r: left(kernel, self.a, (*sources[r], *at)), vectors)
             # Each K block is summed apart. One running sum over a deep product would drift.
             if k_block.number != 0:
                 with kernel.when(kernel.size(k_block.number) > 0):
                     tile.add_spilled(self.sums, start)
             tile.spill(self.sums, start, self.span)
+
+
+def _by_expert(kernel: Kernel, anchor: Node, work: Size) -> None:
+    (order, spans), (experts, count, *_) = routes_of(anchor), anchor.args[1].shape
+    blocking = _choose_blocking(anchor, Symbol("rows").expr, kernel.lanes, kernel.machine)
+    blocking = blocking._replace(block_tiles=-(-EXPERT_BLOCK // blocking.tile_rows))
+    tasks = (spans.shape[0], count // blocking.group)
+    with kernel.parallel(product(tasks), work) as task:
+        span, group = unflatten(task, tasks)
+        expert, first, stop = (kernel.value(spans, (span, at)) for at in range(3))
+        with kernel.when(first < stop):
+            start = kernel.index(first, order.numel)
+
+            def place(row: Size) -> tuple[Size, Size]:
+                return 0, kernel.index(kernel.value(order, (start + row,)), order.numel)
+
+            length = kernel.define(Symbol(kernel.name("rows")), stop - first)
+            rows = Rows(kernel.index(expert, experts), length, place)
+            job = _Task(kernel, anchor, blocking, rows, group * blocking.group)
+            job.emit(kernel.size(0), kernel.size(job.tiles))
 
 
 @schedules("gemm integer_gemm", "cpu")
@@ -300,9 +324,12 @@ def schedule(kernel: Kernel) -> None:
     a, panels = anchor.args[:2]
     (batches, rows, *_), (_, count, _, width) = a.shape, panels.shape
     depth = product(a.shape[2:4])
-    blocking = _choose_blocking(anchor, kernel.lanes, kernel.machine)
-    tiles = ceildiv(rows, blocking.tile_rows)
     work = batches * rows * depth * count * (width // kernel.lanes)
+    if len(routes_of(anchor)) == 2:
+        _by_expert(kernel, anchor, work)
+        return
+    blocking = _choose_blocking(anchor, rows, kernel.lanes, kernel.machine)
+    tiles = ceildiv(rows, blocking.tile_rows)
     if tiles == 1:
         few_rows.schedule(kernel, anchor, work)
         return
@@ -315,4 +342,5 @@ def schedule(kernel: Kernel) -> None:
     with kernel.parallel(product(tasks), work) as task:
         batch, block, group = unflatten(task, tasks)
         first, stop = (kernel.size((block + end) * tiles // blocks) for end in (0, 1))
-        _Task(kernel, anchor, blocking, batch, group * blocking.group).emit(first, stop)
+        every_row = Rows(batch, rows, lambda row: (batch, row))
+        _Task(kernel, anchor, blocking, every_row, group * blocking.group).emit(first, stop)

@@ -1,6 +1,7 @@
 """How both schedules of a matrix product read its operands and write its result."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tvmcast.passes.codegen.builder import elementwise
 from tvmcast.passes.codegen.builder.code import Buffer, Value
@@ -8,11 +9,21 @@ from tvmcast.passes.codegen.cpu import int8_dots, pairs
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.ir.graph import Node
+from tvmcast.passes.transforms.experts import operands_of
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import Size, estimate
 
 Reader = Callable[[Value], Value]
 """The vector at an offset from some place in the panels, in the type of the sums."""
+
+
+class Rows(NamedTuple):
+    """The rows that one matrix of the panels multiplies."""
+
+    matrix: Size
+    length: Size
+    place: Callable[[Size], tuple[Size, Size]]
+    """For each, its batch and row in the left operand and in the result."""
 
 
 def most_rows(anchor: Node, vectors: int, machine: Machine) -> int:
@@ -34,12 +45,12 @@ def left(kernel: Kernel, a: Node, index: tuple[Size, ...]) -> Value:
 
 def prefetch_weights(kernel: Kernel, anchor: Node, position: Value) -> None:
     """Prefetches the weights at `position`, which counts them as widened from any nibbles."""
-    is_nibbles = anchor.op == "integer_gemm" and anchor.args[2:]
+    is_nibbles = anchor.op == "integer_gemm" and operands_of(anchor)[2:]
     kernel.buffers[anchor.args[1]].prefetch(position >> 1 if is_nibbles else position)
 
 
 def weights(kernel: Kernel, anchor: Node, base: Value) -> Reader:
-    _, panels, *grid = anchor.args
+    _, panels, *grid = operands_of(anchor)
     if grid and anchor.op == "integer_gemm":
         return lambda offset: int8_dots.from_nibbles(kernel, panels, grid[0], base + offset)
 

@@ -3,7 +3,6 @@
 from tvmcast.passes.codegen.builder import ctc, serial  # noqa: F401
 from tvmcast.passes.codegen.gpu.rules import (  # noqa: F401
     attention,
-    experts,
     ordering,
     per_thread,
     recurrent_adjoint,
