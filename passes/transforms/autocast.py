@@ -190,6 +190,9 @@ class _Autocast:
         return replace(new, attrs={**new.attrs, **marks})
 
     def measure(self, how: Callable[[Node], Node], weight: Node, reader: Node) -> None:
+        # The order does not matter, and reading a transposed weight would miss the cache.
+        while weight.op == "permute":
+            weight = weight.args[0]
         if weight.numel != 0:
             self.measured.setdefault((how, weight), []).append(reader.origin)
 
