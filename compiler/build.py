@@ -75,7 +75,11 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().resolve_neg().contiguous()
 
 
-def _dense_copy(tensor: torch.Tensor) -> Constant:
+def _dense_copy(tensor: torch.Tensor, start: int, stop: int) -> Constant:
+    """Copies the rows that lie between two offsets, in bytes, of a dense tensor."""
+    if stop - start < tensor.nbytes:
+        row = tensor.nbytes // len(tensor)
+        tensor = tensor.detach()[start // row : stop // row]
     return Constant(read_address(dense := _on_host(tensor)), dense)
 
 

@@ -1,6 +1,7 @@
 """Finds a graph's compiled code in the disk cache, or builds and stores it."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
@@ -58,6 +59,7 @@ def _store(key: str, executable: Executable) -> None:
         plans = {
             "prepare": executable.prepare.plan.to_json(),
             "main": executable.main.plan.to_json(),
+            "spans": executable.spans,
         }
         gpu = main if isinstance(main, GpuCode) else None
         sections = {"program": [host.program], "kernels": [host.kernels]}
@@ -73,7 +75,8 @@ def _restored(found: Contents) -> Executable:
         else host
     )
     prepare = Function(Plan.from_json(found.manifest["prepare"]), host, entry="prepare")
-    return Executable(prepare, Function(Plan.from_json(found.manifest["main"]), main))
+    plan, spans = Plan.from_json(found.manifest["main"]), found.manifest["spans"]
+    return Executable(prepare, Function(plan, main), spans)
 
 
 def cached(
@@ -91,7 +94,9 @@ def cached(
             metrics.count("cache_hits")
             return executable
     progress.start("optimising")
-    executable = target.build(fused(), progress)
+    functions = fused()
+    spans = json.loads(functions["prepare"].attrs.get("spans", "[]"))
+    executable = dataclasses.replace(target.build(functions, progress), spans=spans)
     metrics.count("compiles")
     if not is_watched():
         _store(key, executable)

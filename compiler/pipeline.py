@@ -19,6 +19,7 @@ from tvmcast.passes.transforms.folding import fold_channel_scales, split_prepare
 from tvmcast.passes.transforms.fusion import fuse
 from tvmcast.passes.transforms.layout import choose_layouts
 from tvmcast.passes.transforms.simplify import simplify
+from tvmcast.passes.transforms.strips import in_strips
 from tvmcast.runtime.errors import PassError
 from tvmcast.runtime.execution.weights import Executable
 
@@ -46,7 +47,10 @@ def steps(
                 "move_weight_work_out", lambda functions: split_prepare(simplify(functions["main"]))
             ),
         ],
-        "fused": [Transform("fuse_kernels", fuse)],
+        "fused": [
+            Transform("prepare_in_strips", lambda x: {**x, "prepare": in_strips(x["prepare"])}),
+            Transform("fuse_kernels", fuse),
+        ],
     }
 
 

@@ -16,6 +16,7 @@ import tvmcast
 from tvmcast.runtime.artifact import cache
 from tvmcast.runtime.errors import ArgumentError, TargetError, TvmcastError
 from tvmcast.runtime.execution.plan import TensorSpec
+from tvmcast.runtime.policy import precision_name
 
 Options = argparse.Namespace
 Report = dict[str, Any]
@@ -46,8 +47,10 @@ def _compile(options: Options) -> Report:
     # The model's code may change the working folder.
     output = options.output.absolute()
     with outputs.protecting_model(output) as folders:
-        model, args, kwargs, shapes = sources.find(options.source, options.input, options.dynamic)
+        found = sources.find(options.source, options.input, options.dynamic, options.revision)
+        model, args, kwargs, shapes = found
         folders += sources.folders_of(model)
+        sources.require_room(model, None if options.policy else precision_name(precision), output)
         shapes = sources.fixed_sizes(model, options.size) if options.size else shapes
         compiled = tvmcast.compile(model, args, kwargs, options.target, precision, shapes)
     compiled.save(output)
@@ -67,7 +70,7 @@ def _fit_policy(options: Options) -> Report:
         else policy.default(options.target, options.precision)
     )
     with outputs.protecting_model(output) as folders:
-        source = sources.find(options.source, options.sample[:1], [])
+        source = sources.find(options.source, options.sample[:1], [], options.revision)
         folders += sources.folders_of(source.model)
         if source.args is None:
             raise ArgumentError(f"{options.source} comes with no inputs; give them with --sample")
@@ -297,6 +300,8 @@ def _parser() -> argparse.ArgumentParser:
             add("inputs", nargs="*", metavar="INPUT", help=_INPUTS_HELP)
         if run in (_run, _bench, _compile):
             add("-i", "--input", action="append", default=[], help=_INPUTS_HELP)
+        if run in (_compile, _fit_policy):
+            add("--revision", help="a branch, tag or commit of a model on Hugging Face's hub")
         return add
 
     add = command(_compile)

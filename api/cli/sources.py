@@ -7,6 +7,7 @@ import logging
 import operator
 import re
 import sys
+import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,11 +20,13 @@ from tvmcast.cli import tensor_files
 from tvmcast.compiler.frontends.torch import widened
 from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
 from tvmcast.compiler.frontends.transformers import is_pretrained
+from tvmcast.runtime.core import capacity
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arguments import ParameterNames
 
 _HUB_NAME = r"\w[\w.-]*(/[\w.-]+)?"
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
 _EXPECTED = (
     "expected a .pt2 file or module:callable, a .onnx file, "
     "or a Hugging Face model's name or folder"
@@ -58,10 +61,10 @@ def _takes_no_arguments(function: Callable[..., object]) -> bool:
     return True
 
 
-def _pretrained(name: str) -> torch.nn.Module:
+def _pretrained(name: str, revision: str | None) -> torch.nn.Module:
     """Loads a model in the class that it was saved from, with no code from its repository.
 
-    It computes in float32, but its 16-bit matrices stay in their mapped file until they are read.
+    It computes in float32, but its matrices stay in their mapped files until they are read.
     """
     if Path(name).is_file() or not (Path(name).is_dir() or re.fullmatch(_HUB_NAME, name)):
         raise ArgumentError(f"{_EXPECTED}, got {name!r}")
@@ -74,13 +77,29 @@ def _pretrained(name: str) -> torch.nn.Module:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config_file = transformers.utils.cached_file(name, "config.json", revision=revision)
+        folder = Path(config_file or name).parent.absolute()
+        # A branch may move while the files are fetched.
+        commit = {} if Path(name).is_dir() else {"revision": folder.name}
+        options = {"trust_remote_code": False, **commit}
+        config = transformers.AutoConfig.from_pretrained(name, **options)
         kind: Any = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
         with internals.converting_with(widened.converted):
-            return kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+            model, report = kind.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, **options
+            )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ArgumentError(f"{_EXPECTED}, and transformers cannot load {name}: {cause}") from error
+    if missing := sorted(report["missing_keys"]):
+        message = f"{name} lacks {len(missing)} weights, such as {missing[0]}, which are now random"
+        warnings.warn(message, stacklevel=1)
+    # A model does not record its revision. Its snapshot, with these files in it, stands for that.
+    for loader in (transformers.AutoTokenizer, transformers.AutoProcessor) if commit else ():
+        with contextlib.suppress(Exception):
+            loader.from_pretrained(name, **options)
+    model.name_or_path = str(folder)
+    return model
 
 
 def folders_of(model: object) -> list[Path]:
@@ -97,16 +116,26 @@ def folders_of(model: object) -> list[Path]:
     return []
 
 
+def require_room(model: Any, precision: str | None, output: Path) -> None:
+    """Raises at once if a transformers model's matrices alone would not fit the memory or disk."""
+    if is_pretrained(model):
+        weights = sum(x.numel() for x in model.parameters() if x.ndim > 1)
+        # A policy, which has no one precision, may give any weight the fewest bits.
+        nbytes = weights * _BITS[precision or "int4"] // 8
+        capacity.require_disk(nbytes, output)
+        capacity.require_memory(nbytes, f"compiling {weights:,} weights")
+
+
 def files_named(text: str) -> list[str]:
     """The files that a source's name may stand for."""
     module = text.rpartition(":")[0]
     return [text, module, f"{module.replace('.', '/')}.py"]
 
 
-def _imported(text: str) -> Any:
+def _imported(text: str, revision: str | None) -> Any:
     module, _, attribute = text.rpartition(":")
     if not module or Path(text).is_dir():
-        return _pretrained(text)
+        return _pretrained(text, revision)
     is_file = module.endswith(".py")
     sys.path.insert(0, str(Path(module).parent if is_file else Path.cwd()))
     try:
@@ -155,12 +184,16 @@ def fixed_sizes(model: object, given: Sequence[str]) -> dict[str, int]:
     return {name: int(number) for name, number in pairs}
 
 
-def find(text: str, inputs: Sequence[str], dynamic: Sequence[str]) -> Source:
+def find(
+    text: str, inputs: Sequence[str], dynamic: Sequence[str], revision: str | None = None
+) -> Source:
+    if revision is not None and (Path(text).exists() or not re.fullmatch(_HUB_NAME, text)):
+        raise ArgumentError(f"--revision: {text} is no name of a model on Hugging Face's hub")
     if text.lower().endswith(".onnx"):
         if dynamic:
             raise ArgumentError("--dynamic: an ONNX file says what varies; fix a size with --size")
         return Source(Path(text), *(arguments(inputs) if inputs else ()))
-    found = _exported(Path(text)) if text.lower().endswith(".pt2") else _imported(text)
+    found = _exported(Path(text)) if text.lower().endswith(".pt2") else _imported(text, revision)
     if isinstance(found, tuple) and not 2 <= len(found) <= len(Source._fields):
         raise ArgumentError(f"{text}: expected (model, args[, kwargs[, dynamic_shapes]])")
     source = Source(*found) if isinstance(found, tuple) else Source(found)

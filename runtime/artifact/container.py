@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvmcast.runtime.core import atomic
+from tvmcast.runtime.core.capacity import require_disk
 from tvmcast.runtime.errors import ArtifactError
 
 FORMAT_VERSION = 3
@@ -89,6 +90,8 @@ def write(
 ) -> None:
     """Writes the file atomically: `path` has all of it afterwards, or what it had before."""
     parts = chunks(manifest, sections)
+    if not is_cached:
+        require_disk(sum(map(len, parts)), Path(path))
     with atomic.replacing(path, is_cached=is_cached) as partial, partial.open("wb") as file:
         file.writelines(parts)
 

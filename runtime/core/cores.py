@@ -10,21 +10,25 @@ from pathlib import Path
 _MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def _quotas() -> Iterator[float]:
-    """The CPU quota, in cores, of each control group above this process, in cgroup v2 and v1."""
+def control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of each control group above this process, and whether it is of cgroup v1."""
     for line in _MEMBERSHIPS.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount = _GROUPS / "cpu" if controllers else _GROUPS
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        for level in (Path(group), *Path(group).parents):
-            # A level may be hidden from a container, or have "max" or -1 for no quota.
-            with contextlib.suppress(OSError, ValueError):
-                folder = mount / level.relative_to("/")
-                quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
-                if quota > 0:
-                    yield quota / period
+        if not controllers or controller in controllers.split(","):
+            mount = _GROUPS / controller if controllers else _GROUPS
+            for level in (Path(group), *Path(group).parents):
+                yield mount / str(level).lstrip("/"), bool(controllers)
+
+
+def _quotas() -> Iterator[float]:
+    """The CPU quota, in cores, of each control group above this process."""
+    for folder, is_v1 in control_groups("cpu"):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+        # A level may be hidden from a container, or have "max" or -1 for no quota.
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+            if quota > 0:
+                yield quota / period
 
 
 @functools.cache

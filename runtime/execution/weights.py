@@ -1,6 +1,8 @@
 """Prepares weights for kernels, and keeps one copy of each however many builds read it."""
 
+import collections
 import ctypes
+import functools
 import hashlib
 import itertools
 import weakref
@@ -8,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from tvmcast.runtime.core.capacity import require_memory
 from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.execution.cpu import CpuRunner
 from tvmcast.runtime.execution.gpu.code import GpuCode
@@ -28,48 +31,69 @@ class Weight(NamedTuple):
     """One of the model's weights, as `prepare` takes it."""
 
     identity: Identity
-    source: Constant | Callable[[], Constant]
-    """Its dense values on the host, or a function that makes them when they are needed."""
+    source: Constant | Callable[[int, int], Constant]
+    """Its dense values on the host, or a function that makes the rows between two offsets."""
+
+
+class Span(NamedTuple):
+    """The strips of a weight or a constant that one of `prepare`'s tensors stands for in turn."""
+
+    whole: int
+    start: int
+    strips: int
+    nbytes: int
+
+    def offset(self, strip: int) -> int:
+        return self.start + strip * self.nbytes
 
 
 class _Preparer(CpuRunner):
-    """Runs the calls of `prepare` that lead to the `wanted` results, one weight at a time.
+    """Runs the calls of `prepare` that lead to some of its results, one weight at a time.
 
     A weight that has to be made is made just before it is read, and dropped for the next one.
     """
 
-    def __init__(self, prepare: Function, weights: Sequence[Weight], wanted: Sequence[int]) -> None:
+    def __init__(self, prepare: Function, weights: Sequence[Weight], reads: Sequence[Span]) -> None:
         assert not isinstance(prepare.code, GpuCode)
         super().__init__(prepare.code.library, prepare.entry, prepare.plan, (), Scratch())
-        self._sources = [weight.source for weight in weights]
-        self._makers = {at: x for at, x in enumerate(self._sources) if callable(x)}
-        self._made: dict[int, Constant] = {}
-        self._needed: set[int] = set()
-        live, plan = {len(weights) + at for at in wanted}, prepare.plan
+        self._reads = [(weights[span.whole].source, span) for span in reads]
+
+    def _calls_for(self, wanted: Sequence[int]) -> set[int]:
+        live, plan, needed = {len(self._reads) + at for at in wanted}, self._plan, set()
         for number in reversed(range(len(plan.calls))):
             positions, count = plan.calls[number][1], plan.results[number]
             if not live.isdisjoint(positions[-count:]):
                 live.difference_update(positions[-count:])
                 live.update(positions[:-count])
-                self._needed.add(number)
+                needed.add(number)
+        return needed
 
-    def run(self, outputs: Sequence[int]) -> None:
+    def run(self, strip: int, wanted: Sequence[int], outputs: Sequence[int]) -> None:
+        needed, made, inputs, makers = self._calls_for(wanted), dict[int, Constant](), [], {}
+        for at, (source, span) in enumerate(self._reads):
+            # A small weight, such as a vector of scales, serves every strip.
+            start = span.offset(strip % span.strips)
+            inputs.append(0 if callable(source) else source.address + start)
+            if callable(source):
+                makers[at] = functools.partial(source, start, start + span.nbytes)
+
         def around(_: object, name: str, is_before: bool, result: object, *args: int) -> int:
             _, number, *positions = args
-            if number not in self._needed:
+            if number not in needed:
                 return _SKIP_CALL
-            if absent := (self._makers.keys() & positions) - self._made.keys():
-                self._made = {at: x for at, x in self._made.items() if at in positions}
+            if absent := (makers.keys() & positions) - made.keys():
+                for at in made.keys() - positions:
+                    del made[at]
                 for at in absent:
-                    self._made[at] = self._makers[at]()
-                    table[at] = self._made[at].address
+                    made[at] = makers[at]()
+                    table[at] = made[at].address
             return 0
 
-        is_plain = not self._makers and len(self._needed) == len(self._plan.calls)
+        is_plain = not makers and len(needed) == len(self._plan.calls)
         frame = self._new_frame(None if is_plain else around)
         table = frame.table
-        inputs = [0 if callable(source) else source.address for source in self._sources]
         self._run(frame, {}, [*inputs, *outputs])
+        made.clear()
 
 
 @dataclass(frozen=True)
@@ -78,20 +102,36 @@ class Executable:
 
     prepare: Function
     main: Function
+    spans: Sequence[Sequence[int]] = ()
+    """If `prepare` works in strips: the first fields of a `Span` for each input and output."""
 
     def loaded(self) -> Self:
         """Raises now if the code cannot be loaded."""
         Instance(Program({"prepare": self.prepare, "main": self.main}))
         return self
 
+    def _spans(self) -> tuple[list[Span], list[Span]]:
+        """What `prepare` reads, and what it writes."""
+        inputs, outputs = self.prepare.plan.inputs, self.prepare.plan.outputs
+        given = self.spans or [(at, 0, 1) for x in (inputs, outputs) for at in range(len(x))]
+        spans = [
+            Span._make([*fields, evaluate(spec.nbytes, {})])
+            for fields, spec in zip(given, (*inputs, *outputs))
+        ]
+        return spans[: len(inputs)], spans[len(inputs) :]
+
     def _keys(self, identities: Sequence[Identity]) -> list[bytes]:
-        """Hashes how each result of `prepare` is made. A kernel's name stands for its content."""
-        keys = {at: repr(identity).encode() for at, identity in enumerate(identities)}
+        """Hashes how each constant is made. A kernel's name stands for its content."""
+        reads, writes = self._spans()
+        keys = {at: repr((identities[x.whole], x[1:])).encode() for at, x in enumerate(reads)}
         for (kernel, positions), count in zip(self.prepare.plan.calls, self.prepare.plan.results):
             recipe = b"\0".join([kernel.encode(), *(keys[at] for at in positions[:-count])])
             for number, at in enumerate(positions[-count:]):
                 keys[at] = hashlib.sha256(recipe + bytes([number])).digest()
-        return [keys[len(identities) + at] for at in range(len(self.prepare.plan.outputs))]
+        joined: dict[int, bytes] = {}
+        for at, span in enumerate(writes, start=len(reads)):
+            joined[span.whole] = joined.get(span.whole, b"") + keys[at]
+        return list(joined.values())
 
     def with_weights(self, weights: Sequence[Weight]) -> tuple[Function, list[float]]:
         """Returns `main` with its constants prepared from `weights`, which it does not keep.
@@ -101,7 +141,10 @@ class Executable:
         keys, count = self._keys([x.identity for x in weights]), len(self.main.plan.constants)
         known = [_prepared.get(key) for key in keys]
         if None in known:
-            sizes = [evaluate(spec.nbytes, {}) for spec in self.prepare.plan.outputs]
+            reads, writes = self._spans()
+            sizes = {span.whole: span.offset(span.strips) for span in writes}
+            new = sum(sizes[at] for at, found in enumerate(known) if found is None)
+            require_memory(new, "preparing the weights")
             made: dict[int, Constant] = {}
             # A known value that a new one depends on is computed again, into memory that goes.
             for is_new in (True, False):
@@ -113,9 +156,15 @@ class Executable:
             made |= {
                 at: Constant(made[at].address, (made[at].owner, measured)) for at in range(count)
             }
-            wanted = [at for at, found in enumerate(known) if found is None]
-            outputs = [made[at].address for at in range(len(keys))]
-            _Preparer(self.prepare, weights, wanted).run(outputs)
+            # A range is measured on a whole weight, so that comes while the constants take no room.
+            turns = collections.defaultdict(list)
+            for at, span in enumerate(writes):
+                for strip in range(span.strips if known[span.whole] is None else 0):
+                    turns[strip, span.whole < count or not self.spans].append(at)
+            preparer = _Preparer(self.prepare, weights, reads)
+            for (strip, _), wanted in sorted(turns.items()):
+                outputs = [made[x.whole].address + x.offset(strip % x.strips) for x in writes]
+                preparer.run(strip, wanted, outputs)
             known = [_prepared.setdefault(key, made[at]) for at, key in enumerate(keys)]
         constants = tuple(filter(None, known))
         ranges = [ctypes.c_float.from_address(each.address).value for each in constants[count:]]

@@ -123,7 +123,7 @@ def test_instruments_see_every_step_even_of_a_cached_build():
     with tvm.transform.PassContext(instruments=[Recorder(names)]):
         check(torch.sin, x)
     steps = """autocast simplify fuse_attention choose_layouts fold_channel_scales quantize pack
-        move_weight_work_out fuse_kernels"""
+        move_weight_work_out prepare_in_strips fuse_kernels"""
     assert [name for name in names if name.startswith("tvmcast.")] == [
         f"tvmcast.{s}" for s in steps.split()
     ]
