@@ -15,6 +15,13 @@ from tvmcast.runtime.execution.memory import Scratch
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 
+def _has_products(module: torch.nn.Module) -> bool:
+    """Whether it can be called, and has a matrix that is no table to look rows up in."""
+    is_layer = type(module).forward is not torch.nn.Module.forward
+    has_matrix = any(x.ndim > 1 for x in module.parameters())
+    return is_layer and has_matrix and not isinstance(module, torch.nn.Embedding)
+
+
 def optimize(model: Module, precision: PrecisionLike = "float32") -> Module:
     """Makes `model` compile its `forward` for this CPU as it is called, and returns it.
 
@@ -35,8 +42,10 @@ def optimize(model: Module, precision: PrecisionLike = "float32") -> Module:
     policy = policy_for(precision, host())
     writes.own_memory((*model.parameters(), *model.buffers()))
     scratch = Scratch()
+    encoders = (x for x in model.modules() if is_pretrained(x) and hasattr(x, "get_image_features"))
+    parts = {id(x) for parent in encoders for x in parent.children() if _has_products(x)}
     for path, module in model.named_modules():
-        # `generate` calls such inner models directly: an encoder, or what an adapter wraps.
-        if not path or is_pretrained(module) or Forward.of(module):
+        # `generate` calls these directly: an encoder, its projector, or what an adapter wraps.
+        if not path or is_pretrained(module) or id(module) in parts or Forward.of(module):
             Forward.install(module, policy, path, scratch)
     return model

@@ -13,6 +13,7 @@ from tvmcast.compiler.frontends.transformers import describing, generators, inpu
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.artifact.container import Chunks
+from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation.generator import Generator
 from tvmcast.runtime.policy import Policy
 
@@ -40,15 +41,17 @@ def compile_pretrained(
     build: Callable[..., Any],
     progress: Progress,
 ) -> CompiledModel:
-    inputs.require_one_modality(model)
     if not model.can_generate():
         tensors, dims, defaults = inputs.inputs_of(model)
-        traced = Traced(model, (), tensors, dims, progress, smallest=1)
+        try:
+            traced = Traced(model, (), tensors, dims, progress, smallest=1)
+        except CaptureError as error:
+            raise type(error)(f"{error}\n{inputs.advice(model, tensors)}") from error
         traced.arguments = dataclasses.replace(traced.arguments, defaults=defaults)
         return build(traced, policy)
     text = texts.saved_with(model) if processor is None else texts.of_processor(processor)
-    traced, layout = generators.trace(model, progress)
-    generation = describing.describe(model, layout.specs)
+    traced, layout, images = generators.trace(model, processor, progress)
+    generation = describing.describe(model, layout.specs, images)
     if policy and policy._has_integers and not (policy.scales or model.config.is_encoder_decoder):
         progress.start("measuring channels")
         policy = scales.with_scales(policy, model, traced.functions["main"].lowered.graph)

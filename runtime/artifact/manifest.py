@@ -10,7 +10,7 @@ from tvmcast.runtime.artifact import nesting, safetensors
 from tvmcast.runtime.artifact.container import FORMAT_VERSION, Chunks, Contents
 from tvmcast.runtime.core import symbolic
 from tvmcast.runtime.execution import arrays
-from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
+from tvmcast.runtime.execution.arguments import Arguments, Default, ParameterNames
 from tvmcast.runtime.execution.arrays import Array
 from tvmcast.runtime.execution.constraints import Constraints
 from tvmcast.runtime.execution.cpu import LinkedCode
@@ -68,7 +68,8 @@ def arguments_from_json(manifest: Document) -> Arguments:
     templates = {name: nesting.from_json(each) for name, each in manifest["arguments"].items()}
     names = [spec["name"] for spec in manifest["inputs"]]
     parameters = ParameterNames(**manifest["parameters"])
-    return Arguments(parameters, templates, names, manifest.get("defaults", {}))
+    defaults = {name: Default(*x) for name, x in manifest.get("defaults", {}).items()}
+    return Arguments(parameters, templates, names, defaults)
 
 
 def code_from_sections(name: str, document: Document, sections: Mapping[str, memoryview]) -> Code:

@@ -87,8 +87,17 @@ def migrated(manifest: Document, sections: Mapping[str, memoryview]) -> Document
     """The manifest in today's format. Its `format_version` stays that of the file."""
     if "opening" in manifest.get("generation", {}):
         manifest = {**manifest, "generation": _generation_from_opening(manifest["generation"])}
+    if "generation" in manifest:
+        manifest = {**manifest, "generation": {"images": None, **manifest["generation"]}}
     if manifest["format_version"] == 1:
         manifest = _from_version_1(manifest, sections)
+    if any(isinstance(x, int) for x in manifest.get("defaults", {}).values()):
+        # Each was a number that fills a tensor like the first.
+        like = manifest["inputs"][0]["name"], [0, 1]
+        manifest = {
+            **manifest,
+            "defaults": {k: [x, *like] for k, x in manifest["defaults"].items()},
+        }
     if manifest["format_version"] <= 2 and "plan" in manifest:
         others = {name: _with_no_blocks(x) for name, x in manifest["other_functions"].items()}
         manifest = {**_with_no_blocks(manifest), "other_functions": others}

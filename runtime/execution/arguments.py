@@ -30,6 +30,15 @@ class ParameterNames(NamedTuple):
         return named
 
 
+class Default(NamedTuple):
+    """Describes an integer tensor that a call may leave out."""
+
+    fill: int
+    like: str
+    axes: Sequence[int]
+    """The axes of the argument `like` that give its shape."""
+
+
 @dataclass(frozen=True)
 class Arguments:
     """The shape of the call that a model was compiled for."""
@@ -38,16 +47,17 @@ class Arguments:
     templates: Mapping[str, Template]
     names: Sequence[str]
     """The path of each tensor, such as "batch['ids']"."""
-    defaults: Mapping[str, int] = field(default_factory=dict)
-    """For a tensor that may be left out: what fills one like the first argument, in its place."""
+    defaults: Mapping[str, Default] = field(default_factory=dict)
 
     def tensors(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         """What a call has in the place of each tensor."""
         named = self.parameters.by_name(args, kwargs)
-        if self.defaults and (first := named.get(self.names[0])) is not None:
-            like = arrays.as_array(first, self.names[0]).values
-            absent = (name for name in self.defaults if named.get(name) is None)
-            named |= {name: np.full(like.shape, self.defaults[name], np.int64) for name in absent}
+        for name, (fill, like, axes) in self.defaults.items():
+            if named.get(name) is None and named.get(like) is not None:
+                shape = arrays.as_array(named[like], like).values.shape
+                named[name] = np.full(
+                    [n for at, n in enumerate(shape) if at in axes], fill, np.int64
+                )
         if named.keys() != self.templates.keys():
             wanted, given = (f"{len(x)} ({', '.join(x)})" for x in (self.templates, named))
             raise ArgumentError(f"wrong arguments: expected {wanted}, got {given}")

@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from tvmcast.runtime.execution.dispatch import Dispatcher
 from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.profile import Profile
 from tvmcast.runtime.generation import chat, processing, prompts, sampling, speech
+from tvmcast.runtime.generation.images import Encoder, Placed
 from tvmcast.runtime.generation.prompts import Prompt
 from tvmcast.runtime.generation.runner import Runner
 from tvmcast.runtime.generation.settings import Settings, resolve
@@ -34,6 +35,7 @@ class _Row(NamedTuple):
     prompt: Prompt
     opening: list[list[int]]
     """The choices for each token that a decoder starts with. A causal model has none."""
+    placed: Placed | None
 
 
 class Generator(Model):
@@ -49,9 +51,18 @@ class Generator(Model):
     @functools.cached_property
     def _steps(self) -> tuple[Dispatcher[Step], Dispatcher[Step]]:
         """`main` with any that stand in for it at small sizes, and `token`."""
-        steps = (Step(name, x, self._layout) for name, x in self._interfaces.items())
-        entries = [(step, step.constraints) for step in steps]
-        return Dispatcher(entries[:-1]), Dispatcher(entries[-1:])
+        first, token = (
+            [Step(k, x, self._layout) for k, x in self._interfaces.items() if k.startswith(names)]
+            for names in (("main", "small"), "token")
+        )
+        return Dispatcher((x, x.constraints) for x in first), Dispatcher(
+            (x, x.constraints) for x in token
+        )
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder | None:
+        images = self._generation["images"]
+        return images and Encoder(self._instance, self._interfaces, images)
 
     @functools.cached_property
     def _text(self) -> Text:
@@ -78,7 +89,11 @@ class Generator(Model):
         openings: list[list[list[int]]] = [[]] * len(batch)
         if generation["speech"] is not None:
             openings = speech.Speech(generation["speech"], options).openings(len(batch))
+        given = self._encoder.take(options) if self._encoder else {}
         settings = resolve(saved, options)
+        if any(x is not None for name, x in given.items() if "type" in name):
+            # transformers' chunks would cut through the tokens that see each other.
+            settings.require_off("prefill_chunk_size")
         pad, start = settings.pad_token_id, settings.decoder_start_token_id
         if not generation["is_causal"]:
             # With these, transformers loses the encoder's mask or its input.
@@ -89,7 +104,11 @@ class Generator(Model):
             openings = [[[start], *opening] for opening in openings]
         elif mask is None and not _is_text(inputs) and pad not in (None, *settings.eos_token_id):
             mask = batch != pad
-        return list(map(_Row, prompts.split(batch, mask, generation), openings)), settings
+        split = prompts.split(batch, mask, generation)
+        return list(map(_Row, split, openings, self._placed(split, given))), settings
+
+    def _placed(self, rows: list[Prompt], given: dict[str, Any]) -> Sequence[Placed | None]:
+        return self._encoder.place(rows, given) if self._encoder else [None] * len(rows)
 
     def _stop(self, settings: Settings, start: int) -> int:
         """The length at which transformers ends a sequence of `start` tokens."""
@@ -121,9 +140,9 @@ class Generator(Model):
 
     def _begin(self, row: _Row) -> _Begun:
         """The row's runner, its tokens so far with any padding, and the scores for the next."""
-        runner, (prompt, opening) = self._runner(), row
+        runner, (prompt, opening, placed) = self._runner(), row
         if not opening:
-            return runner, prompt.given.tolist(), runner.read(prompt.unpadded)[-1]
+            return runner, prompt.given.tolist(), runner.read(prompt.unpadded, placed)[-1]
         tokens = [opening[0][0]]
         scores = runner.encode(prompt.unpadded, tokens[0])[-1]
         for choices in opening[1:]:
@@ -199,14 +218,14 @@ class Generator(Model):
                 return
             if rereads and len(read) - 1 in self._generation["rope_switches"]:
                 runner = self._runner()
-                scores = runner.read(np.array(read))[-1]
+                scores = runner.read(np.array(read), row.placed)[-1]
             else:
                 scores = runner.extend(token)[-1]
 
     def _start(
         self, inputs: Any, options: dict[str, Any], saved: Mapping[str, Any]
     ) -> tuple[Settings, list[Iterator[list[int]]]]:
-        """Checks everything, and runs nothing yet."""
+        """Checks everything, and encodes any images. No prompt is read yet."""
         if self._generation["only_scores"]:
             raise ArgumentError(
                 "transformers' generate gives this model other inputs or positions than a call "
@@ -233,7 +252,8 @@ class Generator(Model):
         Args:
             inputs: Tokens or features, with a row for each sequence. Or text, or chat messages.
             streamer: An object with `put` and `end`, such as transformers' `TextStreamer`.
-            settings: `attention_mask`, `seed`, and those that docs/generation.md lists.
+            settings: `attention_mask`, `seed`, those that docs/generation.md lists, and what a
+                vision-language model's processor gives.
         """
         inputs = self._prompt(inputs, settings)
         if _is_text(inputs):
@@ -282,13 +302,15 @@ class Generator(Model):
     def __call__(self, /, input_ids: Any = None, **others: object) -> Any:  # type: ignore[override]
         """A causal model's `logits` after each token."""
         mask = others.pop("attention_mask", None)
+        given = self._encoder.take(others) if self._encoder else {}
         is_padded = mask is not None and not prompts.as_numpy(mask, "attention_mask").all()
         if not self._generation["is_causal"] or others or input_ids is None or is_padded:
             raise ArgumentError(
                 "use generate or stream. Only a causal model can be called, on unpadded input_ids"
             )
         rows = prompts.split(self._batch(input_ids), None, self._generation)
-        logits = np.stack([self._runner().read(row.given, scores_all=True) for row in rows])
+        pairs = zip(rows, self._placed(rows, given))
+        logits = np.stack([self._runner().read(x.given, placed, True) for x, placed in pairs])
         return Record(logits=_to_torch(logits) if arrays.is_torch(input_ids) else logits)
 
 

@@ -14,6 +14,7 @@ from tvmcast.runtime.execution.gpu.tensor import GpuTensor
 from tvmcast.runtime.execution.model import Run
 from tvmcast.runtime.execution.program import Instance
 from tvmcast.runtime.execution.structure import put_together
+from tvmcast.runtime.generation.images import Placed
 from tvmcast.runtime.generation.state import Spec, State
 from tvmcast.runtime.generation.step import Step, step_shapes
 
@@ -60,17 +61,23 @@ class Runner:
         self._encoded += encoded
         return arrays.to_numpy(Array(arrays.on_host(logits)[0], self._dtype))
 
-    def read(self, prompt: np.ndarray, scores_all: bool = False) -> np.ndarray:
+    def read(
+        self, prompt: np.ndarray, placed: Placed | None = None, scores_all: bool = False
+    ) -> np.ndarray:
         """The scores after the last token of a causal model's prompt, or after each."""
         # A run's last position picks its rotary table, which must be that of the whole prompt.
         first = max([_RUN, *(switch + 1 for switch in self._switches if switch < len(prompt))])
+        # Types let a token see later ones.
+        first = len(prompt) if placed and placed.types else first
         # No last run has one token, which a recurrent layer would not take for a prompt's.
         scores, cuts = [], range(first, len(prompt) - 1, _RUN)
         for start, stop in itertools.pairwise([0, *cuts, len(prompt)]):
-            run = prompt[start:stop]
+            run, others = prompt[start:stop], placed.of_run(prompt, start, stop) if placed else []
             kept = np.arange(0 if scores_all else len(run) - 1, len(run))
-            step = (self._first, len(run), run[None], kept)
-            scores.append(self._step(*step) if len(run) > 1 else self.extend(run[0]))
+            if len(run) > 1 or (others and others[0].size):
+                scores.append(self._step(self._first, len(run), run[None], kept, *others))
+            else:
+                scores.append(self.extend(run[0]))
         return np.concatenate(scores) if scores_all else scores[-1]
 
     def encode(self, source: np.ndarray, first: int) -> np.ndarray:

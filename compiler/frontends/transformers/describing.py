@@ -62,11 +62,14 @@ def _speech(model: PreTrainedModel) -> dict[str, Any]:
     return found | {"forced": _forced(model)}
 
 
-def describe(model: PreTrainedModel, specs: Sequence[Spec]) -> dict[str, Any]:
+def describe(
+    model: PreTrainedModel, specs: Sequence[Spec], images: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """A manifest's `generation`, for a model whose cache is `specs`."""
     config, is_causal = model.config, not model.config.is_encoder_decoder
     longest = inputs.limit_of(config.get_text_config(decoder=True), "max_target_positions")
     longest, switches = longest and rope.scaled_limit(config, longest), rope.switches(config)
+    padding = positions.harmless_padding(model, specs)
     return {
         "input": model.main_input_name,
         "is_causal": is_causal,
@@ -77,7 +80,8 @@ def describe(model: PreTrainedModel, specs: Sequence[Spec]) -> dict[str, Any]:
         "longest": longest,
         "longest_input": longest if is_causal else inputs.limit_of(config),
         "longest_by_default": inputs.limit_of(config),
-        "padding": positions.harmless_padding(model, specs),
+        "padding": [x for x in padding if x == "left" or not (images and images["types"])],
+        "images": images,
         "rope_switches": switches,
         "rereads": is_causal and any(rope.rereads(model, switch) for switch in switches),
     }

@@ -13,11 +13,12 @@ from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.compiler.frontends.torch.capture.rehearsal import without_weights
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
-from tvmcast.compiler.frontends.transformers import inputs, rope, steps
+from tvmcast.compiler.frontends.transformers import images, inputs, rope, steps
 from tvmcast.compiler.frontends.transformers.caches import Layout
 from tvmcast.compiler.frontends.transformers.steps import LOGITS_TO_KEEP
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.errors import CaptureError
+from tvmcast.runtime.execution.structure import Template, put_together
 from tvmcast.runtime.generation.state import State
 
 
@@ -45,6 +46,15 @@ def _causal(
     return result.logits if selects or kept is None else result.logits[:, kept], []
 
 
+def _with_images(
+    template: Template, has_types: bool, model: PreTrainedModel, layout: Layout, /, **named: Any
+) -> object:
+    """A prompt's step. With types of tokens it is only ever the first."""
+    features = [x.to(model.dtype) for x in named.pop("features")]
+    named[images.ENCODED] = {"image": put_together(template, features)}
+    return _causal(model, layout, tvmcast_is_first=has_types, **named)
+
+
 def _decoding(model: PreTrainedModel, layout: Layout, /, **named: Any) -> object:
     """A decoder's step. The first also runs the encoder, and gives the others' `encoded`."""
     states, *cross = named.pop("encoded", [None])
@@ -70,11 +80,19 @@ def is_for_speech(model: PreTrainedModel) -> bool:
     return hasattr(model, "detect_language")
 
 
-def trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
-    """Traces the model's `main` and `token`. Also returns what it keeps in its cache."""
+def trace(
+    model: PreTrainedModel, processor: object, progress: Progress
+) -> tuple[Traced, Layout, dict[str, Any] | None]:
+    """Traces the model's `main` and `token`, and any image encoder.
+
+    Also returns what it keeps in its cache, and the `images` of its manifest.
+    """
     _require_usual_loop(model)
+    if not images.has_encoder(model):
+        inputs.require_one_modality(model)
+    encoder = images.trace(model, processor, progress) if images.has_encoder(model) else None
     try:
-        return _trace(model, progress)
+        return *_trace(model, encoder, progress), encoder and encoder.description
     except CaptureError as error:
         if not rope.is_dynamic(model.config):
             raise
@@ -84,8 +102,10 @@ def trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
         ) from error
 
 
-def _trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
-    name, example, dims = inputs.main_input(model)
+def _trace(
+    model: PreTrainedModel, encoder: images.Encoder | None, progress: Progress
+) -> tuple[Traced, Layout]:
+    example, dims = inputs.example_of(model, name := model.main_input_name)
     token, is_causal = torch.ones(1, 1, dtype=torch.int64), not model.config.is_encoder_decoder
     tokens = name if is_causal else "decoder_input_ids"
     first = {name: example} | ({} if is_causal else {tokens: token})
@@ -96,13 +116,23 @@ def _trace(model: PreTrainedModel, progress: Progress) -> tuple[Traced, Layout]:
     def traced(body: Callable[..., object], named: dict[str, Any], dims: dict[str, Any]) -> Traced:
         function = functools.partial(body, model, layout)
         function.__self__ = model  # type: ignore[attr-defined]
-        shapes = {key: x.shape for key, x in named.items() if key not in ("encoded", *dims)}
+        shapes = {key: x.shape for key, x in named.items() if isinstance(x, torch.Tensor)}
+        shapes = {key: shape for key, shape in shapes.items() if key not in dims}
         varying = PerTensor(dims | steps.dims_of(shapes, tokens, memory, False, PerTensor()))
         example = steps.example_of(named, memory, named[tokens].shape[1])
         return Traced(function, (), example, varying, progress, smallest=2 - (not is_causal))
 
     if is_causal:
-        main = traced(_causal, first | {LOGITS_TO_KEEP: torch.arange(3)}, {})
+        prompt = first | {LOGITS_TO_KEEP: torch.arange(3)}
+        if encoder:
+            features = range(len(encoder.example["features"]))
+            rows = {f"features[{at}]": {-2: Varying("image tokens", 5)} for at in features}
+            has_types = bool(encoder.description["types"])
+            body = functools.partial(_with_images, encoder.template, has_types)
+            main = traced(body, prompt | encoder.example, rows)
+            main.functions |= encoder.functions
+        else:
+            main = traced(_causal, prompt, {})
         step = traced(_causal, {name: token}, {})
     else:
         main = traced(_decoding, first, {name: dims})

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,9 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 from tvmcast.compiler.frontends.torch.capture.examples import Dims, PerTensor, Varying
 from tvmcast.runtime.errors import ArgumentError
+from tvmcast.runtime.execution.arguments import Default
 
-_TOKENS, _USUAL_SIDE, _ONE_SECOND = 8, 224, 16000
+TOKENS, _USUAL_SIDE, _ONE_SECOND = 8, 224, 16000
 # The arguments of `forward` that carry each modality.
 _MODALITIES = {
     "text": "input_ids",
@@ -21,12 +22,18 @@ _MODALITIES = {
     "audio": r"\w*input_(features|values)|audio_(codes|values)",
     "tokens of another kind": r"(?!decoder_)\w+_input_ids",
 }
+_OPTIONAL = {
+    "input_ids": {"attention_mask": 1, "token_type_ids": 0},
+    "pixel_values": {"pixel_mask": 1, "pixel_attention_mask": 1},
+    "input_values": {"attention_mask": 1},
+}
+"""The inputs that go with each main one, and what fills them if a call leaves them out."""
 
 
 class Inputs(NamedTuple):
     tensors: dict[str, torch.Tensor]
     dims: PerTensor
-    defaults: dict[str, int]
+    defaults: dict[str, Default]
     """What fills an input that a call leaves out."""
 
 
@@ -36,19 +43,26 @@ def limit_of(config: Any, *names: str) -> int | None:
     return next((value for value in found if isinstance(value, int) and value > 0), None)
 
 
-def require_one_modality(model: PreTrainedModel) -> None:
-    """Refuses a model that takes several, as an example would hold only its main input."""
+def _modalities(model: PreTrainedModel) -> dict[str, list[str]]:
+    """Each kind of input that the model takes, with the arguments that carry it."""
     names = inspect.signature(model.forward).parameters
-    found = [kind for kind, x in _MODALITIES.items() if any(re.fullmatch(x, n) for n in names)]
-    if len(found) > 1:
+    found = {kind: [n for n in names if re.fullmatch(x, n)] for kind, x in _MODALITIES.items()}
+    return {kind: carriers for kind, carriers in found.items() if carriers}
+
+
+def require_one_modality(model: PreTrainedModel) -> None:
+    """Refuses a generator that takes several, as its functions would take only the main input."""
+    if len(found := _modalities(model)) > 1:
+        kinds = " and ".join(f"{kind} ({names[0]})" for kind, names in found.items())
         raise ArgumentError(
-            f"{type(model).__name__} takes {' and '.join(found)}, and with no example only one of "
+            f"{type(model).__name__} takes {kinds}, and with no example only one of "
             "them would be compiled in. Use tvmcast.optimize, give example arguments, or compile "
             "its text model alone"
         )
 
 
-def _sides(size: object) -> tuple[int, int] | None:
+def sides_in(size: object) -> tuple[int, int] | None:
+    """The height and width that a configuration's size gives, unless they vary."""
     if isinstance(size, Mapping):
         if "longest_edge" in size:
             return None
@@ -65,14 +79,15 @@ def _image_sides(model: PreTrainedModel, config: Any) -> tuple[int, int] | None:
         if model.name_or_path:
             processor = ImageProcessingMixin.get_image_processor_dict(model.name_or_path)[0]
     crop = processor.get("crop_size") if processor.get("do_center_crop", True) else None
-    return _sides(crop or processor.get("size") or getattr(config, "image_size", None))
+    return sides_in(crop or processor.get("size") or getattr(config, "image_size", None))
 
 
-def main_input(model: PreTrainedModel) -> tuple[str, torch.Tensor, Dims]:
-    """The main input's name, an example with a batch of one, and its other axes that vary."""
-    name, config = model.main_input_name, getattr(model.config, "encoder", model.config)
+def example_of(model: PreTrainedModel, name: str) -> tuple[torch.Tensor, Dims]:
+    """An example of an input with a batch of one, and its other axes that vary."""
+    config = getattr(model.config, "encoder", model.config)
+    config = getattr(config, "vision_config" if name == "pixel_values" else "audio_config", config)
     if name == "input_ids":
-        return name, torch.ones(1, _TOKENS, dtype=torch.int64), {1: Varying("length")}
+        return torch.ones(1, TOKENS, dtype=torch.int64), {1: Varying("length")}
     dims: Dims = {}
     if name == "pixel_values":
         sides = _image_sides(model, config)
@@ -87,10 +102,23 @@ def main_input(model: PreTrainedModel) -> tuple[str, torch.Tensor, Dims]:
         shape = [0]
     if not all(shape):
         raise ArgumentError(
-            f"the shape of {type(model).__name__}'s {name} is not in its configuration; "
-            "give example arguments"
+            f"{type(model).__name__} needs {name}, whose shape is not in its configuration; "
+            "give example arguments, or use tvmcast.optimize"
         )
-    return name, torch.zeros(1, *shape, dtype=model.dtype), dims
+    return torch.zeros(1, *shape, dtype=model.dtype), dims
+
+
+def _main_inputs(model: PreTrainedModel) -> list[str]:
+    """One input for each kind that the model takes, and any other that it requires."""
+    takes, first = inspect.signature(model.forward).parameters.values(), model.main_input_name
+    kinds = (names for names in _modalities(model).values() if first not in names)
+    others = [next((name for name in names if name in _OPTIONAL), names[0]) for names in kinds]
+    required = [x.name for x in takes if x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD]
+    optional = {key for keys in _OPTIONAL.values() for key in keys}
+    names = dict.fromkeys([first, *others, *required])
+    return sorted(
+        names.keys() - optional, key=lambda name: (name != "input_ids", name != first, name)
+    )
 
 
 def inputs_of(model: PreTrainedModel) -> Inputs:
@@ -101,13 +129,25 @@ def inputs_of(model: PreTrainedModel) -> Inputs:
                 f"{type(model).__name__} needs its decoder's inputs too; give example arguments, "
                 "or load the model with a class that generates"
             )
-    name, example, dims = main_input(model)
-    defaults = {}
-    if name == "input_ids":
-        takes = inspect.signature(model.forward).parameters
-        has_types = getattr(model.config, "type_vocab_size", 0) > 1
-        fills = {"attention_mask": 1, "token_type_ids": 0} if has_types else {"attention_mask": 1}
-        defaults = {key: fill for key, fill in fills.items() if key in takes}
-    tensors = {name: example} | {k: torch.full_like(example, x) for k, x in defaults.items()}
-    varying = PerTensor({key: {0: Varying("batch"), **dims} for key in tensors})
-    return Inputs(tensors, varying, defaults)
+    takes, tensors, varying, defaults = inspect.signature(model.forward).parameters, {}, {}, {}
+    has_types = getattr(model.config.get_text_config(), "type_vocab_size", 0) > 1
+    for at, name in enumerate(_main_inputs(model)):
+        tensors[name], dims = example_of(model, name)
+        # CLIP compares any number of texts with any number of images.
+        varying[name] = {0: Varying(f"batch of {name}" if at else "batch"), **dims}
+        axes = [0, 2, 3] if name == "pixel_values" else [0, 1]
+        for key, fill in _OPTIONAL.get(name, {}).items():
+            if key in takes and key not in tensors and (has_types or key != "token_type_ids"):
+                tensors[key] = torch.full([tensors[name].shape[axis] for axis in axes], fill)
+                varying[key] = {axes.index(axis): dim for axis, dim in varying[name].items()}
+                defaults[key] = Default(fill, name, axes)
+    return Inputs(tensors, PerTensor(varying), defaults)
+
+
+def advice(model: PreTrainedModel, given: Collection[str]) -> str:
+    """Says which inputs a trace that failed was given, and which others the model takes."""
+    takes = inspect.signature(model.forward).parameters.values()
+    others = [x.name for x in takes if "Tensor" in str(x.annotation) and x.name not in given]
+    return f"It was given {', '.join(given)}." + bool(others) * (
+        f" If it needs any of {', '.join(others)}, give example arguments"
+    )

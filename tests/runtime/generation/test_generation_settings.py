@@ -221,15 +221,13 @@ def test_an_older_artifacts_opening_tokens_are_kept(name, prompt, opening, monke
     assert len(tokens) > len(opening) and all(map(list.__contains__, opening, tokens))
 
 
-def test_a_model_that_takes_images_too_is_refused():
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(**vision, num_attention_heads=1),
-        text_config=transformers.LlamaConfig(**differential.CAUSAL),
+def test_a_generator_that_takes_audio_too_is_refused():
+    audio = {"d_model": 8, "encoder_ffn_dim": 8, "encoder_layers": 1, "encoder_attention_heads": 1}
+    config = transformers.Qwen2AudioConfig(
+        audio_config=audio, text_config=transformers.LlamaConfig(**differential.CAUSAL)
     )
-    for kind in (transformers.LlavaForConditionalGeneration, transformers.LlavaModel):
-        with pytest.raises(ArgumentError, match="takes text and images"):
-            tvmcast.compile(kind(config).eval())
+    with pytest.raises(ArgumentError, match=r"takes text \(input_ids\) and audio"):
+        tvmcast.compile(transformers.Qwen2AudioForConditionalGeneration(config).eval())
 
 
 def test_a_generate_of_the_models_own_is_refused():
