@@ -306,6 +306,9 @@ class Snapshot:
         return [id(kind), *kind.__bases__, *self._namespace(table, is_users_class(kind))]
 
     def _in_python_module(self, module: types.ModuleType) -> Sequence[object]:
+        # Its namespaces and ops appear as they are first asked for.
+        if module is torch.ops:
+            return [id(module)]
         entries = self._namespace(vars(module), is_users := is_users_module(module))
         if is_users or module.__name__.partition(".")[0] not in sys.stdlib_module_names:
             return [id(module), *entries]

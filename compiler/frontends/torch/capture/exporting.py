@@ -25,7 +25,8 @@ from tvmcast.compiler.frontends.torch.capture.calling import (
     twins_among,
 )
 from tvmcast.compiler.frontends.torch.capture.examples import Example, for_export, size_names
-from tvmcast.compiler.frontends.torch.capture.functional import functional, written_rows
+from tvmcast.compiler.frontends.torch.capture.functional import functional
+from tvmcast.compiler.frontends.torch.capture.in_place import NEW_VALUE_OF
 from tvmcast.compiler.frontends.torch.capture.repeats import REPEATS
 from tvmcast.compiler.frontends.torch.lowering import origins
 from tvmcast.runtime.core.origin import Origin, is_users_file
@@ -230,7 +231,8 @@ def _describe(traced: ExportedProgram, examples: Sequence[Example], call: Call |
             written_state[key_of(weights[target].tensor)] = weights[target], value
         else:
             written_inputs[inputs.index(target)] = value
-    written_inputs |= {inputs.index(x.all_input_nodes[0]): x for x in written_rows(program.graph)}
+    rewritten = (node for node in program.graph.nodes if NEW_VALUE_OF in node.meta)
+    written_inputs |= {inputs.index(node.meta[NEW_VALUE_OF]): node for node in rewritten}
     if call is None:
         leaves: dict[str, object] = {}
         values = [x.meta["val"] if isinstance(x, Node) else x for x in outputs]

@@ -1,7 +1,7 @@
 """Turns an exported graph into one in which no op writes to an operand.
 
 PyTorch does that by tracing it again, which takes twice as long as the first trace. Most graphs
-write nothing, and only need their ops that may give a view to be settled.
+write only in the ways that `in_place` knows, and then need their conversions to be settled.
 """
 
 import torch
@@ -9,25 +9,16 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tvmcast.compiler.frontends.torch.capture.control_flow import require_own_writes
+from tvmcast.compiler.frontends.torch.capture.in_place import NEW_VALUE_OF, planned_rewrite
 from tvmcast.compiler.frontends.torch.lowering import control, regions
 from tvmcast.compiler.frontends.torch.lowering.decomposition import is_composite
-from tvmcast.compiler.frontends.torch.lowering.origins import WAS_IN_PLACE
 from tvmcast.compiler.frontends.torch.lowering.table import LOWERINGS
 from tvmcast.runtime.torch_compat import HigherOrderOperator, OpOverload, declaration, storage_id
 from tvmcast.runtime.torch_compat.tracing import enter_autocast, exit_autocast
 
 aten = torch.ops.aten
-_WRITES_INPUT = "tvmcast_writes_input"
 _CONVERSIONS = {aten.to, aten.contiguous, aten.detach_}
 _READ_MEMORY = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
-_LAYERS = {aten.conv2d.default, aten.linear.default}
-_OUT_OF_PLACE = {
-    aten.add_.Tensor: aten.add.Tensor,
-    aten.relu_.default: aten.relu.default,
-    aten.hardtanh_.default: aten.hardtanh.default,
-    aten.hardswish_.default: aten.hardswish.default,
-    aten.silu_.default: aten.silu.default,
-}
 
 
 def _keep_explicit_casts(graph: torch.fx.Graph) -> None:
@@ -50,35 +41,11 @@ def _make_cast(node: Node) -> None:
     node.kwargs = {"dtype": node.meta["val"].dtype}
 
 
-def _is_cache_update(node: Node, inputs: set[str]) -> bool:
-    """Whether it writes rows into an input that nothing else has touched."""
-    if node.target is not aten.index_copy_.default:
-        return False
-    base = node.all_input_nodes[0]
-    readers = [user for user in base.users if not str(user.target).startswith("aten.sym_")]
-    return base.name in inputs and readers == [node] and node.args.count(base) == 1
-
-
 def _is_norm_in_inference(node: Node) -> bool:
     return node.target is aten.batch_norm.default and node.args[5] is False
 
 
-def _is_fresh(node: Node) -> bool:
-    """Whether its result shares memory with nothing."""
-    return node.target in (*_LAYERS, *_OUT_OF_PLACE.values()) or _is_norm_in_inference(node)
-
-
-def _drop_unseen_writes(graph: torch.fx.Graph) -> None:
-    """`x += y` and `relu_(x)` need not write if nothing else reads `x`."""
-    for node in graph.nodes:
-        if node.target in _OUT_OF_PLACE:
-            written = node.args[0]
-            dtypes = {getattr(x.meta["val"], "dtype", None) for x in node.all_input_nodes}
-            if _is_fresh(written) and len(written.users) == 1 and dtypes == {torch.float32}:
-                node.target, node.meta[WAS_IN_PLACE] = _OUT_OF_PLACE[node.target], True
-
-
-def _needs_tracing(node: Node, inputs: set[str]) -> bool:
+def _needs_tracing(node: Node) -> bool:
     op = node.target
     if op in control.MARKERS:
         return False
@@ -89,15 +56,11 @@ def _needs_tracing(node: Node, inputs: set[str]) -> bool:
         is_transform = "functorch" in (getattr(op, "__module__", None) or "")
         is_nested = is_transform or isinstance(op, HigherOrderOperator)
         return is_nested or node.op in ("get_attr", "call_module")
-    if op.namespace != "aten" or op.overloadpacket in _READ_MEMORY:
+    if (op.namespace != "aten" and op not in LOWERINGS) or op.overloadpacket in _READ_MEMORY:
         return True
-    if (
-        op.overloadpacket in _CONVERSIONS
-        or _is_cache_update(node, inputs)
-        or _is_norm_in_inference(node)
-    ):
+    if op.overloadpacket in _CONVERSIONS or _is_norm_in_inference(node):
         return False
-    may_write = declaration(op).is_mutable or torch.Tag.maybe_aliasing_or_mutating in op.tags
+    may_write = torch.Tag.maybe_aliasing_or_mutating in op.tags
     return may_write or (op.is_view and is_composite(op) and op not in LOWERINGS)
 
 
@@ -112,16 +75,7 @@ def _settle(graph: torch.fx.Graph) -> None:
                 graph.erase_node(node)
             else:
                 _make_cast(node)
-    graph.eliminate_dead_code()
-    for node in graph.find_nodes(op="call_function", target=aten.index_copy_.default):
-        node.meta[_WRITES_INPUT] = True
-    for node in written_rows(graph):
-        node.target = aten.index_copy.default
-
-
-def written_rows(graph: torch.fx.Graph) -> list[Node]:
-    """Ops whose result is the new value of their first operand, which no signature lists."""
-    return [node for node in graph.nodes if _WRITES_INPUT in node.meta]
+    graph.eliminate_dead_code(lambda node: node.is_impure() or NEW_VALUE_OF in node.meta)
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
@@ -129,11 +83,14 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     regions.inline(program.graph_module)
     require_own_writes(program.graph)
     _keep_explicit_casts(program.graph)
-    _drop_unseen_writes(program.graph)
     regions.mark(program.graph_module)
     inputs = {name for name in program.graph_signature.user_inputs if isinstance(name, str)}
-    if any(_needs_tracing(node, inputs) for node in program.graph.nodes):
+    rewrite = not any(map(_needs_tracing, program.graph.nodes)) and planned_rewrite(
+        program.graph, inputs
+    )
+    if not rewrite:
         program.graph_module.recompile()
         return program.run_decompositions({})
+    rewrite()
     _settle(program.graph)
     return program

@@ -176,7 +176,7 @@ class Reads:
         self._mutates = False
         self._seen: set[tuple[int, int]] = set()
         self._aside: FrameType | None = None
-        """The frame of an import, a signal handler or a trusted log, which is not the model's work."""
+        """The frame of an import, a signal handler or a trusted log: not the model's work."""
         self._handlers: set[int] = set()
         """The ids of the signal handlers' code, whose own hash is slow."""
         self._collector: int | None = None

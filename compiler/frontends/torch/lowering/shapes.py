@@ -19,13 +19,13 @@ from tvmcast.runtime.core.symbolic import Size, at_least, estimate, maximum, min
 
 
 @lowers("view.default view_copy.default _unsafe_view reshape _reshape_alias flatten.using_ints")
-@lowers("squeeze squeeze_copy unsqueeze unsqueeze_copy unflatten.int")
+@lowers("squeeze squeeze_copy unsqueeze unsqueeze_copy unflatten.int view_as reshape_as")
 @lowers("prims::reshape prims::squeeze prims::split_dim prims::collapse_view")
 def _reshape(call: Call, x: Node, *_: object) -> Node:
     return ops.reshape(x, call.shape)
 
 
-@lowers("expand expand_copy")
+@lowers("expand expand_copy expand_as")
 def _expand(call: Call, x: Node, _: object) -> Node:
     return x
 
@@ -77,9 +77,15 @@ def _consecutive_slices(x: Node, dim: int, lengths: Sequence[Size]) -> list[Node
 
 
 @lowers("split.Tensor split.sizes split_copy split_with_sizes split_with_sizes_copy chunk")
-@lowers("unsafe_split unsafe_split_with_sizes unsafe_chunk")
+@lowers("unsafe_split unsafe_split_with_sizes unsafe_chunk tensor_split.sections")
 def _split(call: Call, x: Node, _: object, dim: int) -> list[Node]:
     return _consecutive_slices(x, dim, [shape[dim] for shape in call.shapes])
+
+
+@lowers("tensor_split.indices")
+def _split_at(call: Call, x: Node, starts: list[Size], dim: int) -> list[Node]:
+    parts = zip([0, *starts], call.shapes)
+    return [ops.narrow(x, dim, _start(at, x.shape[dim]), shape[dim]) for at, shape in parts]
 
 
 @lowers("unbind.int unbind_copy.int")
