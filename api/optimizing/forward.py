@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tvmcast.compiler.frontends.torch.capture import known_values
 from tvmcast.compiler.frontends.torch.capture.python_state import Ours
 from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, is_in_pytorch
 from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
@@ -125,7 +126,13 @@ class Forward(Ours):
 
             takes_mask = "attention_mask" in optional
             return extending.call(variants, forward, named, caches[0], takes_mask)
-        return calls.call(variants, forward, named)
+        try:
+            return calls.call(variants, forward, named)
+        except NotOneGraph as refusal:
+            if not (known := known_values.sizes_among(named)):
+                raise
+            variants.refuse(refusal)
+        return calls.call(variants, functools.partial(known_values.call, forward), named | known)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if torch.compiler.is_dynamo_compiling():

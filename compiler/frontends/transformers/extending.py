@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from tvmcast.compiler.frontends.torch.capture.reads import HasEffects
-from tvmcast.compiler.frontends.transformers import caches, steps
+from tvmcast.compiler.frontends.transformers import caches, images, steps
 from tvmcast.compiler.frontends.transformers.caches import Layout, Shadow
 from tvmcast.compiler.frontends.transformers.internals import DynamicLayer
-from tvmcast.compiler.jit.kinds import Kind, NotOneGraph, kind_among
+from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph, kind_among
 from tvmcast.compiler.jit.variants import Variant, Variants
 from tvmcast.runtime.execution.constraints import Constraints
 from tvmcast.runtime.execution.structure import put_together
@@ -123,7 +123,12 @@ def call(
         raise NotOneGraph("its cache was not filled by this model, for this batch")
     memory = shadow.memory
     _filled_in(named, tokens, memory.length, takes_mask)
-    if layout.slots and not memory.length:
+    replaced = images.flatten(named)
+    # Tokens' types say which of a first prompt's see each other.
+    has_types = any("token_type_ids" in name for name in named)
+    if count > 1 and not has_types and images.is_causal_only_if_masked(variants.subject.module):
+        raise ForPyTorch("with no token_type_ids, its attention is causal only in a padded batch")
+    if not memory.length and (layout.slots or has_types):
         named[_IS_FIRST] = True
     key: Hashable = frozenset(named), id(layout), _is_alone(batch, count, memory), count == 1
     keeps_all = any(getattr(layer, "record_past", False) for layer in own.layers)
@@ -137,6 +142,8 @@ def call(
     # The cache stands in the place of the first length.
     result, new_pairs = put_together(variant.interface.result, [*outputs, *tensors, cache])
     shadow.show(own, keeps_all)
+    for name in replaced.keys() & result.keys() if replaced else ():
+        result[name] = replaced[name]
     if new_pairs:
         caches.fill(cross, layout.crossed, new_pairs, new_pairs[0].shape[2])
         cache.is_updated |= dict.fromkeys(layout.crossed, True)

@@ -62,7 +62,7 @@ class _TracedLayer(DynamicLayer):
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         count = keys.shape[2]
         positions = torch.arange(count) + self._held
-        self._past, self._held = self._past + count, self._held + count
+        self._past, self._held, self.is_initialized = self._past + count, self._held + count, True
         self.keys, self.values = (
             buffer.index_copy_(2, positions, new)[:, :, : self._held]
             for buffer, new in zip(self._buffers, (keys, values))
@@ -117,6 +117,7 @@ def _traced_cache(
     for at, number in enumerate(layout.used):
         window = getattr(empties[number], "sliding_window", 0)
         cache.layers[number].attach(buffers[2 * at : 2 * at + 2], held[0], held[window], window)
+        cache.layers[number].is_initialized = not is_first
     for slot, buffer in zip(layout.slots, buffers[2 * len(layout.used) :]):
         slot.put(cache, buffer)
     return cache
@@ -195,6 +196,14 @@ def dims_of(
             roles[1] = Varying("length", count + 5)
         elif name == LOGITS_TO_KEEP:
             roles = {0: Varying("scored")}
+        elif name.startswith("mm_encoder_outputs") and tuple(shape[:-2]) in ((), (1,)):
+            kind = name.partition("]")[0]
+            dims[name] = {-2: Varying(f"rows of {kind}")} if shape[1:] else {}
+            continue
+        elif name == "position_ids" and len(shape) == 3:
+            # It has a position along each of an image's axes.
+            new = Varying("new tokens", count) if count > 1 else None
+            roles = {0: None, 1: batch if shape[1] == rows else None, 2: new}
         elif name.startswith("tvmcast_cross"):
             roles[2] = Varying("source")
         elif prefix and name.startswith(("attention_mask", "encoder_outputs")):
