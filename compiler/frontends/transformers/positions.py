@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, without_weights
+from tvmcast.compiler.frontends.transformers.caches import filled_slots
 from tvmcast.runtime.generation.state import RecurrentSpec, Spec, windows_of
 
 _COUNT = 3
@@ -36,7 +37,10 @@ def _agree(model: PreTrainedModel, key: str, *calls: Mapping[str, Any]) -> bool:
     with without_weights(model):
         if torch.equal(*(_last(model, key, call) for call in calls)):
             return True
-    first, second = (_last(model, key, call) for call in calls)
+    return _are_close(model, *(_last(model, key, call) for call in calls))
+
+
+def _are_close(model: PreTrainedModel, first: torch.Tensor, second: torch.Tensor) -> bool:
     return not (first - second).norm() > torch.finfo(model.dtype).eps ** 0.5 * second.norm()
 
 
@@ -47,6 +51,26 @@ def generates_as_it_is_called(model: PreTrainedModel) -> bool:
     step = model.prepare_inputs_for_generation(tokens, is_first_iteration=True, **named)
     # With dropout no two calls agree.
     return model.training or _agree(model, "logits", step, {"input_ids": tokens})
+
+
+def is_resumable(model: PreTrainedModel, specs: Sequence[Spec]) -> bool:
+    """Whether it can read a prompt in runs, with any recurrent state starting at zero."""
+    if model.training or not any(isinstance(spec, RecurrentSpec) for spec in specs):
+        return True
+    tokens = torch.cat([_tokens(model)[1]] * 2, 1)
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+    step = {"cache": cache, "use_cache": True}
+    with torch.no_grad():
+        with without_weights(model):
+            in_pytorch(model, input_ids=tokens, **step)
+        layers: list[Any] = [cache.layers[slot.layer] for slot in filled_slots(cache)]
+        flags = [dict(layer.has_previous_state) for layer in layers]
+        cache.reset()
+        for layer, each in zip(layers, flags):
+            layer.has_previous_state = each
+        in_pytorch(model, input_ids=tokens[:, :_COUNT], **step)
+    resumed = _last(model, "logits", {"input_ids": tokens[:, _COUNT:], **step})
+    return _are_close(model, resumed, _last(model, "logits", {"input_ids": tokens}))
 
 
 def _ignores_left_padding(model: PreTrainedModel) -> bool:
