@@ -3,14 +3,41 @@
 Each function has the parameters of the reference function that it stands for.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers.activations import ACT2FN
 
 from tvmcast.compiler.frontends.torch.lowering.scans import linear_recurrence
+
+
+def _activated(x: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
+    return (x if activation is None else ACT2FN[activation](x)).to(dtype)
+
+
+def _convolution(
+    hidden_states: Tensor, weight: Tensor, bias: Tensor | None, activation: Any, dilation: int
+) -> Tensor:
+    """Pads only the start, so that no slice keeps the activation out of the kernel."""
+    x = F.pad(hidden_states.to(weight.dtype), ((weight.shape[1] - 1) * dilation, 0))
+    output = F.conv1d(x, weight[:, None], bias, dilation=dilation, groups=weight.shape[0])
+    return _activated(output, activation, hidden_states.dtype)
+
+
+def _convolution_step(
+    hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, activation: Any
+) -> Tensor:
+    """Sums the taps where they are. A convolution would first move the channels last."""
+    window = torch.cat([conv_state[..., 1:], hidden_states], -1).to(weight.dtype)
+    conv_state.copy_(window)
+    taps = [x.float() * w for x, w in zip(window.unbind(-1), weight.unbind(-1))]
+    output = functools.reduce(torch.add, taps if bias is None else [*taps, bias])
+    return _activated(output[..., None], activation, hidden_states.dtype)
 
 
 def _step_size(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
@@ -134,11 +161,17 @@ class Form(NamedTuple):
     kernels: str
     compute: Callable[..., Any]
     axes: str
-    """Each tensor's: batch, time, groups, heads, keys and values, by their initials."""
+    """Each tensor's: batch, time, groups, heads, keys (or taps) and values, by their initials."""
 
 
 _DELTA = "query=btgk key=btgk value=bthv g=bth beta=bth initial_state=bhkv"
 FORMS = (
+    Form("causal_conv1d_fn", _convolution, "hidden_states=bvt weight=vk bias=v"),
+    Form(
+        "causal_conv1d_update",
+        _convolution_step,
+        "hidden_states=bv1 conv_state=bvk weight=vk bias=v",
+    ),
     Form(
         "mamba_chunk_scan_combined",
         _mamba2_scan,

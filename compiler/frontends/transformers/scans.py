@@ -25,7 +25,7 @@ with versions.private_names("transformers"):
     from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_SAMPLE_SIZES = {"b": 2, "t": 5, "g": 2, "h": 4, "k": 3, "v": 6}
+_SAMPLE_SIZES = {"b": 2, "t": 5, "g": 2, "h": 4, "k": 3, "v": 6, "1": 1}
 _LOG_DECAYS = ("A", "g")
 _PACKED = ("cu_seqlens", "seq_idx")
 """The hook raises if it is given these."""
@@ -58,7 +58,7 @@ def _fits(form: Form, named: dict[str, Any]) -> bool:
         inspect.signature(form.compute).bind(**named)
     except TypeError:
         return False
-    axes, sizes = _axes(form), dict[str, Any]()
+    axes, sizes = _axes(form), {"1": 1}
     for name, x in named.items():
         if isinstance(x, Tensor):
             if name not in axes or x.ndim != len(axes[name]) or x.dtype not in _FLOATS:

@@ -19,6 +19,7 @@ from tvmcast.runtime.execution.plan import failure_code
 
 # Rough cycles for one vector access, by which a rule compares loop orders.
 _SCATTERED_COST, _DIVISION_COST = 16, 64
+_LONGEST_STEP = 4
 
 
 class Evaluator(Loops):
@@ -77,6 +78,11 @@ class Evaluator(Loops):
         self.access_cost += _SCATTERED_COST + _DIVISION_COST * self.divides_in_lanes(position)
         return self.size(position, every_lane=True)
 
+    def _short_step(self, position: Size) -> int | None:
+        """The step between lanes, if to read all that they span is quicker than to gather."""
+        steps = range(2, _LONGEST_STEP + 1) if self.mask is None and self.lanes > 1 else ()
+        return next((step for step in steps if self.is_contiguous(position, step)), None)
+
     def load(self, node: Node, index: Shape) -> Value:
         """Reads a tensor that is in memory: an operand, or the result so far."""
         buffer, position = self.buffers[node], flatten(index, node.shape)
@@ -88,6 +94,10 @@ class Evaluator(Loops):
         elif self.mask is None and self.is_contiguous(position, step=-1):
             backwards = buffer.load(self.size(position - (self.lanes - 1)), self.lanes)
             raw = self.shuffle([backwards], range(self.lanes)[::-1])
+        elif step := self._short_step(position):
+            self.gathers, self.access_cost = self.gathers + 1, self.access_cost + _SCATTERED_COST
+            span = buffer.load(self.size(position), step * (self.lanes - 1) + 1)
+            raw = self.shuffle([span], range(0, span.lanes, step))
         else:
             positions = self._scattered(position)
             safe = positions if self.mask is None else self.mask.select(positions, 0)

@@ -55,8 +55,8 @@ def _linear_recurrence(
     delta: bool,
     keys_last: bool,
 ) -> list[Node]:
-    # Steps are quicker with the values last, which repays two transpositions from the second on.
-    transposes = keys_last and value.shape[1] != 1
+    # A rate for each element goes step by step, which is quicker with the values last.
+    transposes = keys_last and rates is not None and value.shape[1] != 1
     keys_last &= not transposes
     state = ops.copy(ops.transposed(state)) if transposes else state
     if rates is None:

@@ -28,14 +28,12 @@ from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate, product, unfl
 
 _STRIP = 2
 """The vectors across a tile."""
+_TABLE = 16
+"""The width of the table of decays, which is more than any chunk's length."""
 _MOST_KEYS, _MOST_HELD = 512, 1 << 14
 """How much of the state a task keeps on its stack."""
 _NEGLIGIBLE = 2.0**-80
 """A smaller decay counts as 0. Its products would be subnormal, which some CPUs take slowly."""
-
-
-def _flushed(decay: Value) -> Value:
-    return (decay < _NEGLIGIBLE).select(0.0, decay)
 
 
 class _Chunks:
@@ -44,8 +42,8 @@ class _Chunks:
         self.strips, self.length = strips, kernel.machine.tile_rows(_STRIP)
         self.pitch = -(-keys // kernel.lanes) * kernel.lanes
 
-    def _place(self, strip: Value, at: Size, vector: int) -> Value:
-        row = strip * self.keys + self.kernel.size(at)
+    def _place(self, strip: Value, at: Size, vector: Value | int) -> Value:
+        row = strip * self.pitch + self.kernel.size(at)
         return (row * _STRIP + vector) * self.kernel.lanes
 
     def _copied(self, x: Node) -> Buffer:
@@ -69,19 +67,18 @@ class _Chunks:
 
     def _decays(self) -> Buffer:
         """At [i, j], the decay from before step j to after step i."""
-        kernel, table = self.kernel, self.kernel.scratch("float32", self.length * (self.length + 1))
-        row: list[Value] = []
+        kernel, table = self.kernel, self.kernel.scratch("float32", self.length * _TABLE)
+        row = kernel.constant(1, "float32").spread(_TABLE)
+        columns = kernel.ramp(kernel.constant(0, "int32"), _TABLE)
         for i, step in enumerate(self.steps):
             decay = kernel.value(self.given.decay, (self.row, step, self.head, 0, 0))
-            decay = (self.count > i).select(decay, 1.0)
-            row = [_flushed(x) for x in (*(x * decay for x in row), decay)]
-            for j, value in enumerate([*row, kernel.constant(1, "float32")]):
-                table.store(i * (self.length + 1) + j, value)
+            row = ((columns <= i) & (self.count > i)).select(row * decay, row)
+            table.store(i * _TABLE, (row < _NEGLIGIBLE).select(0.0, row))
         return table
 
     def _decay(self, i: int, j: int) -> Value:
         """From after step j to after step i."""
-        return self.decays.load(i * (self.length + 1) + j + 1)
+        return self.decays.load(i * _TABLE + j + 1)
 
     def _scores(self, rows: Buffer, diagonal: bool) -> Buffer:
         kernel, lanes = self.kernel, self.kernel.lanes
@@ -159,17 +156,37 @@ class _Chunks:
                 self.state.store(place, total)
 
     def _move_state(self, inwards: bool) -> None:
-        kernel = self.kernel
-        with kernel.each(self.keys) as at, kernel.loop(0, self.strips) as strip:
-            for vector in range(_STRIP):
-                with self._column(strip, vector) as column:
-                    index, place = (self.row, self.head, at, column), self._place(strip, at, vector)
-                    if inwards:
-                        self.state.store(
-                            place, kernel.value(self.given.state, index).spread(kernel.lanes)
-                        )
-                    else:
-                        kernel.store(index, self.state.load(place, kernel.lanes))
+        """Reads or writes the state in squares, which are transposed if it has its keys last."""
+        kernel, lanes, keys_last = (
+            self.kernel,
+            self.kernel.lanes,
+            self.kernel.root.attrs["keys_last"],
+        )
+        *_, height, width = kernel.root.shape
+        turned = kernel.transpose if keys_last else list
+        with (
+            kernel.rolled(self.strips * _STRIP) as vector,
+            kernel.rolled(self.pitch // lanes) as block,
+        ):
+            strip, offset = kernel.size(vector // _STRIP), kernel.size(vector % _STRIP)
+            places = [self._place(strip, block * lanes + at, offset) for at in range(lanes)]
+            corner = kernel.size(block * lanes), self.start + kernel.size(vector * lanes)
+            top, left = corner[::-1] if keys_last else corner
+            rows = [
+                kernel.index((top + n).at_most(kernel.size(height - 1)), height)
+                for n in range(lanes)
+            ]
+            with kernel.vector_at(left, width, whole=self.is_whole and not keys_last) as column:
+                indices = [(self.row, self.head, row, column) for row in rows]
+                if inwards:
+                    square = [kernel.value(self.given.state, at).spread(lanes) for at in indices]
+                    for place, values in zip(places, turned(square)):
+                        self.state.store(place, values)
+                    return
+                square = turned([self.state.load(place, lanes) for place in places])
+                for n, (index, values) in enumerate(zip(indices, square)):
+                    with kernel.when(top + n < kernel.size(height)):
+                        kernel.store(index, values)
 
     def emit(self) -> None:
         kernel, given = self.kernel, self.given
@@ -178,7 +195,7 @@ class _Chunks:
         with kernel.parallel(product(tasks), kernel.root.numel * steps // 4) as task:
             self.row, self.head, part = unflatten(task, tasks)
             self.start = kernel.size(part * span)
-            self.state = kernel.scratch("float32", self.keys * span)
+            self.state = kernel.scratch("float32", self.pitch * span)
             self._move_state(inwards=True)
             with kernel.each(ceildiv(steps, self.length)) as chunk:
                 self.first = kernel.size(chunk * self.length)
@@ -217,7 +234,7 @@ def schedule(kernel: Kernel) -> None:
     keys, (_, steps, _, values) = given.key.shape[3], given.value.shape
     has_one_decay = not given.rates and given.decay.shape[3:] == (1, 1)
     fits = isinstance(keys, int) and 1 < keys <= _MOST_KEYS and values != 1
-    if has_one_decay and fits and steps != 1 and not kernel.root.attrs["keys_last"]:
+    if has_one_decay and fits and steps != 1:
         width = _STRIP * kernel.lanes
         parts = -(-estimate(values) * keys // _MOST_HELD)
         _Chunks(kernel, keys, -(-estimate(values) // (parts * width))).emit()
