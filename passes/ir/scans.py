@@ -1,10 +1,11 @@
-"""The op behind Mamba's scan and the gated delta rule."""
+"""The ops behind Mamba's scan and the gated delta rule."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tvmcast.passes.ir.definition import Fusion, OpDef
 from tvmcast.passes.ir.graph import Node, TensorType
+from tvmcast.runtime.core.dtypes import widened
 from tvmcast.runtime.core.symbolic import Size
 
 
@@ -41,6 +42,12 @@ def linear_recurrence(operands: Sequence[Node], delta: bool, keys_last: bool) ->
     )
 
 
+def forward_substitution(lower: Node, given: Node, unit_diagonal: bool) -> Node:
+    """The x of `lower @ x = given`. Nothing above the diagonal is read."""
+    attrs = {"unit_diagonal": unit_diagonal}
+    return Node("forward_substitution", (lower, given), given.shape, widened(given.dtype), attrs)
+
+
 def _flops(node: Node) -> Size:
     return 2 * (2 + bool(node.attrs["delta"])) * node.numel * node.args[1].shape[1]
 
@@ -48,5 +55,6 @@ def _flops(node: Node) -> Size:
 OPS = {
     "linear_recurrence": OpDef(
         Fusion.ALONE, range(6, 8), "delta keys_last", results=2, flops=_flops
-    )
+    ),
+    "forward_substitution": OpDef(Fusion.ALONE, 2, "unit_diagonal"),
 }

@@ -1,5 +1,7 @@
 """A small model for each schedule rule, at sizes that do not divide its tiles."""
 
+import functools
+
 import torch
 from torch import nn, randn
 from torch.nn import functional as F
@@ -27,6 +29,11 @@ def recurrence(steps, keys, values, decays=(1, 1), *, delta=False, keys_last=Fal
     state = (2, 4, values, keys) if keys_last else (2, 4, keys, values)
     ends = (2, keys), (2, keys), (4, values), (4, decays[1]), (4, *decays)
     return lambda: run, state, *((2, steps, *end) for end in ends), (4, keys, values)
+
+
+def solve_triangular(a, b):
+    solve = functools.partial(torch.linalg.solve_triangular, a / 9 + 2 * torch.eye(9))
+    return solve(b, upper=False, unitriangular=True), solve(b.mT, upper=False, left=False)
 
 
 CASES = {
@@ -104,6 +111,7 @@ CASES = {
     "one step of the delta rule": recurrence(1, 21, 48, delta=True),
     "a decay for each key": recurrence(5, 7, 21, (7, 1), delta=True),
     "a decay for each element": recurrence(5, 7, 21, (1, 21), keys_last=True, rates=True),
+    "triangular systems": (lambda: solve_triangular, (3, 9, 9), (2, 1, 9, 21)),
     "generic": (lambda: lambda x: x.permute(2, 0, 1).flip(1).cumsum(2).topk(3), (5, 17, 33)),
 }
 

@@ -1,4 +1,4 @@
-"""The steps of scans, scatters and recurrent cells that one thread takes in order."""
+"""The steps of scans, scatters, substitutions and recurrent cells that one thread takes in order."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,8 @@ from tvmcast.passes.codegen.builder.code import Value, Variable
 from tvmcast.passes.codegen.builder.elementwise import apply
 from tvmcast.passes.codegen.builder.evaluator import Evaluator
 from tvmcast.passes.ir.graph import Node
-from tvmcast.runtime.core.symbolic import Shape, Size
+from tvmcast.passes.ir.table import schedules
+from tvmcast.runtime.core.symbolic import Shape, Size, ceildiv, product, unflatten
 
 
 def scanned_in(node: Node) -> str:
@@ -32,6 +33,26 @@ def scatter_one(kernel: Evaluator, index: Shape) -> None:
     if combine != "set":
         value = apply(combine, kernel.load(node, target), value)
     kernel.store(target, value)
+
+
+@schedules("forward_substitution", "cpu", "gpu")
+def forward_substitution(kernel: Evaluator) -> None:
+    node = kernel.root
+    (lower, given), (*batch, rows, columns) = node.args, node.shape
+    tasks = (*batch, ceildiv(columns, kernel.lanes))
+    with kernel.parallel(product(tasks), product(tasks) * rows * rows) as task:
+        *matrix, vector = unflatten(task, tasks)
+        start = kernel.size(vector * kernel.lanes)
+        with kernel.vector_at(start, columns) as column, kernel.each(rows) as row:
+            rest = Variable(kernel.value(given, (*matrix, row, column)).spread(kernel.lanes))
+            with kernel.loop(0, kernel.size(row)) as step:
+                earlier = kernel.index(step, rows)
+                known = kernel.load(node, (*matrix, earlier, column))
+                rest.set(rest.get() - kernel.value(lower, (*matrix, row, earlier)) * known)
+            diagonal = (
+                1 if node.attrs["unit_diagonal"] else kernel.value(lower, (*matrix, row, row))
+            )
+            kernel.store((*matrix, row, column), rest.get() / diagonal)
 
 
 def _cell(kind: str, inputs: list[Value], hidden: list[Value], state: list[Value]) -> list[Value]:

@@ -1,9 +1,9 @@
-"""Mamba's scan and the gated delta rule, as one op of PyTorch's and its lowering."""
+"""Mamba's scan and the gated delta rule, as one op, and triangular systems."""
 
 import torch
 from torch import Tensor
 
-from tvmcast.compiler.frontends.torch.lowering.table import Call, lowers
+from tvmcast.compiler.frontends.torch.lowering.table import Call, lowers, require_one_dtype
 from tvmcast.passes.ir import ops, scans
 from tvmcast.passes.ir.graph import Node
 
@@ -67,3 +67,19 @@ def _linear_recurrence(
     node = scans.linear_recurrence([state, query, key, value, gain, *decay], delta, keys_last)
     state, output = ops.item(node, 0), ops.item(node, 1)
     return [ops.transposed(state) if transposes else state, output]
+
+
+@lowers("linalg_solve_triangular")
+def _solve_triangular(
+    call: Call, a: Node, b: Node, *, upper: bool, left: bool, unitriangular: bool
+) -> Node:
+    """transformers trains the delta rule through this."""
+    require_one_dtype(a, b)
+    a, b = ops.with_rank(a, len(call.shape)), ops.broadcast(b, call.shape)
+    a, b = (a, b) if left else (ops.transposed(a), ops.transposed(b))
+    if upper != left:
+        x = scans.forward_substitution(a, b, unitriangular)
+    else:
+        a, b = ops.flip(ops.flip(a, -1), -2), ops.flip(b, -2)
+        x = ops.flip(scans.forward_substitution(a, b, unitriangular), -2)
+    return x if left else ops.transposed(x)
