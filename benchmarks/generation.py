@@ -1,7 +1,7 @@
-"""SmolLM2-135M from an artifact and through `optimize`, against llama.cpp, interleaved."""
+"""A chat model from an artifact and through `optimize`, against llama.cpp, interleaved."""
 
 import argparse
-import copy
+import functools
 import json
 import os
 import statistics
@@ -24,6 +24,7 @@ from models import pretrained
 import tvmcast
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PEERS = {"float16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 SHORT, NEW, LONG, PASSAGES = 16, 128, 512, 4
 Generate = Callable[[list[int], int], object]
@@ -38,9 +39,9 @@ print(*(int(x.split()[1]) * 1024 for x in open("/proc/self/status") if x.startsw
 """
 
 
-def passages() -> list[list[int]]:
+def passages(name: str) -> list[list[int]]:
     """The longest topics of Python's language reference."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = sorted((" ".join(text.split()) for text in topics.values()), key=len)[-PASSAGES:]
     return [tokenizer(text[:8000]).input_ids[:LONG] for text in texts]
 
@@ -86,14 +87,26 @@ def in_own_loop(model: Any) -> Generate:
     return lambda prompt, count: model.generate(torch.tensor([prompt]), max_new_tokens=count)
 
 
-def measure(model: Any, precision: str, folder: Path, options: argparse.Namespace) -> Any:
+def expected_logits(name: str, folder: Path) -> list[torch.Tensor]:
+    """Eager's in float32, for each passage. Also writes the file that llama.cpp starts from."""
+    if not (folder / "logits.pt").exists():
+        model = pretrained(transformers.AutoModelForCausalLM, name)
+        llama.write_f16(model, folder / "F16.gguf")
+        logits = [model(torch.tensor([text])).logits[0] for text in passages(name)]
+        torch.save(logits, folder / "logits.pt")
+    return torch.load(folder / "logits.pt", mmap=True)
+
+
+def measure(name: str, precision: str, folder: Path, options: argparse.Namespace) -> Any:
     artifact, peer = folder / f"{precision}.tvmcast", folder / f"{PEERS[precision]}.gguf"
+    expected = expected_logits(name, folder)
+    load = functools.partial(pretrained, transformers.AutoModelForCausalLM, name)
     if not artifact.exists():
-        tvmcast.compile(model, precision=precision).save(artifact)
+        tvmcast.compile(load(), precision=precision).save(artifact)
     if not peer.exists():
         llama.quantise(folder / "F16.gguf", peer, PEERS[precision])
-    generator, threads, texts = tvmcast.load(artifact), tvmcast.get_num_threads(), passages()
-    theirs = [llama.Llama(peer, model.config.vocab_size, threads, flash) for flash in (False, True)]
+    generator, threads, texts = tvmcast.load(artifact), tvmcast.get_num_threads(), passages(name)
+    theirs = [llama.Llama(peer, expected[0].shape[1], threads, flash) for flash in (False, True)]
     engines = {
         "artifact": from_artifact(generator),
         "artifact with room for 8,192": from_artifact(generator, 8192),
@@ -101,15 +114,14 @@ def measure(model: Any, precision: str, folder: Path, options: argparse.Namespac
         "llama.cpp, flash attention": theirs[1].generate,
     }
     if not options.no_optimize:
-        engines["optimize"] = in_own_loop(tvmcast.optimize(copy.deepcopy(model), precision))
+        engines["optimize"] = in_own_loop(tvmcast.optimize(load(), precision))
     result = speeds(engines, texts[0], options.rounds)
-    expected = [model(torch.tensor([text])).logits[0] for text in texts]
-    for name, logits, file in (
+    for engine, logits, file in (
         ("artifact", lambda text: generator([text]).logits[0], artifact),
         ("llama.cpp", theirs[0].logits, peer),
     ):
         errors = map(divergence, map(logits, texts), expected)
-        result[name] |= {"kl": statistics.mean(errors), "mb": file.stat().st_size / 1e6}
+        result[engine] |= {"kl": statistics.mean(errors), "mb": file.stat().st_size / 1e6}
     # The first run leaves Python's bytecode behind, as an install would.
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
     command, runs = [sys.executable, "-c", FRESH_PROCESS, str(artifact)], []
@@ -128,15 +140,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="keeps the built files, and reuses them")
     parser.add_argument("--no-optimize", action="store_true")
-    options, model = parser.parse_args(), pretrained(transformers.AutoModelForCausalLM, MODEL)
+    parser.add_argument("--mixture", action="store_true", help=f"{MIXTURE}, and not {MODEL}")
+    options = parser.parse_args()
+    model, part = (MIXTURE, "experts") if options.mixture else (MODEL, "generation")
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.folder or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / "F16.gguf").exists():
-            llama.write_f16(model, folder / "F16.gguf")
         for precision in options.precisions:
             found = measure(model, precision, folder, options)
-            results.record("generation", precision, found)
+            results.record(part, precision, found)
             for name, figures in found.items():
                 rounded = {key: float(f"{value:.4g}") for key, value in figures.items()}
                 print(f"{precision:8} {name:30} {json.dumps(rounded)}", flush=True)

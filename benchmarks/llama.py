@@ -1,6 +1,7 @@
-"""llama.cpp on a Llama model from transformers, through its C interface and with no sampler."""
+"""llama.cpp on transformers' Llama or Granite mixture, through its C interface and no sampler."""
 
 import ctypes
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,43 @@ _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 _CONTEXT, _BATCH = 1024, 512
 
 
+def _tensors(model: Any, architecture: gguf.MODEL_ARCH) -> Iterator[tuple[str, np.ndarray]]:
+    """The weights, under llama.cpp's names and in its layouts."""
+    config = model.config
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        values, block = parameter.detach().numpy(), "blk.{}".format(*name.split(".")[2:3] or [""])
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # It rotates neighbouring features, where transformers pairs the halves of a head.
+            halves = values.reshape(-1, 2, _head_size(config) // 2, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if name.endswith("router.weight"):
+            yield f"{block}.ffn_gate_inp.weight", values
+        elif ".experts." in name:
+            parts = ("gate", "up") if name.endswith("gate_up_proj") else ("down",)
+            for part, stack in zip(parts, np.split(values, len(parts), 1)):
+                yield f"{block}.ffn_{part}_exps.weight", stack.astype(np.float16)
+        else:
+            stored = values.astype(np.float16 if values.ndim == 2 else np.float32)
+            yield names.get_name(name, try_suffixes=(".weight",)), stored
+
+
+def _head_size(config: Any) -> int:
+    return getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+
+
 def write_f16(model: Any, path: Path) -> None:
     """A file with no vocabulary, which takes and gives token numbers."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config = model.config
+    architecture = {name: x for x, name in gguf.MODEL_ARCH_NAMES.items()}[config.model_type]
+    writer = gguf.GGUFWriter(path, config.model_type, use_temp_file=True)
+    if architecture == gguf.MODEL_ARCH.GRANITE_MOE:
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -23,19 +58,12 @@ def write_f16(model: Any, path: Path) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_dimension_count(_head_size(config))
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("no_vocab")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        values = parameter.detach().numpy()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # It rotates neighbouring features, where transformers pairs the halves of a head.
-            halves = values.reshape(-1, 2, config.head_dim // 2, values.shape[1])
-            values = halves.swapaxes(1, 2).reshape(values.shape)
-        stored = values.astype(np.float16 if values.ndim == 2 else np.float32)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored)
+    for name, values in _tensors(model, architecture):
+        writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
