@@ -19,6 +19,7 @@ from tvmcast.passes.transforms.autocast import MASK_THRESHOLD
 from tvmcast.runtime.policy import INTEGER_TIERS, Policy
 
 _OUTPUTS_LAST = ("addmm", "matmul", "mm")
+_STACKS = ("bmm", "grouped_mm")
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
@@ -45,7 +46,8 @@ class Sensitivity:
             error = (value.to(self._low) - value).float().nan_to_num_(0, 0, 0)
             return error.masked_fill_(value.float() < MASK_THRESHOLD, 0)
         self.weights[node.name] = max(self.weights[node.name], value.numel())
-        depth = [-2] if op_name(node.target) in _OUTPUTS_LAST else list(range(1, value.ndim))
+        is_last = op_name(node.target) in (*_OUTPUTS_LAST, *_STACKS)
+        depth = [-2] if is_last else list(range(1, value.ndim))
         return value.float().square().mean(depth, keepdim=True).sqrt()
 
     def _note_channels(self, node: torch.fx.Node, args: Sequence[Any]) -> None:

@@ -80,6 +80,17 @@ def _ctc(x: Node, targets: Node, frames: Node, lengths: Node, *_: object) -> boo
     return bool(((labels >= 0) & (labels < classes)).all()) and _between(frames, 0, steps)
 
 
+def _offsets_rise(left: Node, right: Node, offsets: Node) -> bool:
+    aten = torch.ops.aten
+    if (ends := values(offsets)) is not None:
+        return bool((ends.diff(prepend=ends.new_zeros(1)) >= 0).all())
+    if offsets.signature.op is not aten.cumsum.default:
+        return False
+    counts = offsets.operands[0]
+    counts = counts.operands[0] if counts.signature.op is aten._to_copy.default else counts
+    return counts.signature.op is aten.histc.default
+
+
 _RULES: dict[str, Callable[..., bool]] = {
     "embedding": lambda table, ids, *_: _indexes(ids, table, 0),
     "index_select gather scatter scatter_add scatter_reduce": _along,
@@ -93,6 +104,7 @@ _RULES: dict[str, Callable[..., bool]] = {
     "masked_scatter": _has_enough,
     "_embedding_bag _embedding_bag_forward_only": _bags,
     "ctc": _ctc,
+    "grouped_mm": _offsets_rise,
     "bernoulli": lambda *args: isinstance(args[-1], Node) and _between(args[-1], 0, 1),
     # These check only positions that they have found or clamped themselves.
     "isin _unsafe_masked_index _unsafe_masked_index_put_accumulate": lambda *_: True,

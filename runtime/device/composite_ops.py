@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from tvmcast.runtime.device import ctc, masked_writes, packed_sequences, recording, storage
+from tvmcast.runtime.device import ctc, grouped, masked_writes, packed_sequences, recording, storage
 from tvmcast.runtime.device.schemas import Op, schema_of
 from tvmcast.runtime.errors import ArgumentError
 
@@ -46,6 +46,12 @@ def _index_put(
 def _bernoulli(x: Tensor, probability: float = 0.5, **options: object) -> Tensor:
     """Records `bernoulli_` with its default probability, which the functional form lacks."""
     return recording.record(schema_of(aten.bernoulli_.float), x, probability, **options)
+
+
+def _histc(x: Tensor, *args: float, **kwargs: float) -> Tensor:
+    """Records `histc`, which on an accelerator takes integers too."""
+    values = x if x.is_floating_point() else x.double()
+    return recording.record(schema_of(aten.histc.default), values, *args, **kwargs).to(x.dtype)
 
 
 def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
@@ -99,6 +105,8 @@ KERNELS: dict[Op, Callable[..., object]] = {
     aten._native_batch_norm_legit.default: _batch_norm,
     aten._index_put_impl_.default: _index_put,
     aten.bernoulli_.float: _bernoulli,
+    aten.histc.default: _histc,
+    aten._grouped_mm.default: grouped.grouped_mm,
     aten._pack_padded_sequence.default: packed_sequences.pack,
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     aten._amp_update_scale_.default: _update_scale,

@@ -93,6 +93,14 @@ def _static_bounds(node: Node) -> tuple[float, float]:
     if node.signature.op is operator.getitem and args[1] == 1:
         source = node.operands[0]
         return _positions(source, -1) if _name(source) in _GIVE_VALUES_AND_POSITIONS else _UNBOUNDED
+    if node.signature.op is operator.getitem and _name(node.operands[0]) in ("sort", "topk"):
+        return _static_bounds(node.operands[0].operands[0])
+    if name == "floor_divide" and not node.shape.dtype.is_floating_point:
+        divisor = node.signature.filled(node.operands)[0][1]
+        divisor = divisor.payload if isinstance(divisor, Node) else divisor
+        if type(divisor) is int and divisor > 0:
+            low, high = _static_bounds(node.operands[0])
+            return (low // divisor, high // divisor) if math.isfinite(high - low) else _UNBOUNDED
     if name in _GIVE_POSITIONS:
         return _positions(node, -1 if name == "argsort" else None)
     if node.signature.op in (aten.randint.default, aten.randperm.default):

@@ -18,7 +18,7 @@ from tvmcast.compiler.frontends.torch.capture.reads import Reads, is_part_of
 from tvmcast.compiler.frontends.torch.capture.recipes import SYMBOLIC
 from tvmcast.compiler.frontends.torch.capture.repeats import Repeats
 from tvmcast.runtime.core.origin import is_users_file
-from tvmcast.runtime.device import ctc
+from tvmcast.runtime.device import ctc, grouped
 from tvmcast.runtime.torch_compat import pytree, storage_id, writes_to
 from tvmcast.runtime.torch_compat.tracer import unprofiled
 from tvmcast.runtime.torch_compat.tracing import FakeTensor
@@ -32,6 +32,7 @@ _DROPOUT_FUNCTIONS = {
     for name in _DROPOUTS.split()
     if hasattr(space, name)
 }
+_TRACEABLE = ctc.TRACEABLE | grouped.TRACEABLE
 _VIEW_OR_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as", "to"}
 _READ_VALUES = {"__array__", "__contains__", "__dlpack__", "allclose", "equal", "numpy", "tolist"}
 _READ_OFFSETS = {
@@ -160,7 +161,7 @@ class Watch(TorchFunctionMode):
             self.reads_strides = True
             self.reads_offsets |= name in _READ_OFFSETS
         # PyTorch cannot trace its own, whose sizes depend on the lengths.
-        result = self._repeats.call(ctc.TRACEABLE.get(function, function), args, kwargs)
+        result = self._repeats.call(_TRACEABLE.get(function, function), args, kwargs)
         if name in _VIEW_OR_COPY and args and (name != "to" or "memory_format" in kwargs):
             is_copy = result.layout is torch.strided and storage_id(result) != storage_id(args[0])
             sides = [args[0], result]

@@ -16,6 +16,7 @@ from tvmcast.compiler.frontends.torch.lowering import (
     complex_numbers,
     control,
     decomposition,
+    experts,
     origins,
     scalars,
 )
@@ -338,6 +339,7 @@ def lower(
     its `meta["guards_overflow"]` makes it raise where its result does not fit float16. Each
     tensor of `state` becomes a further input, which the placeholders beside it stand for.
     """
+    experts.add_transformers_ops()
     lowerer, given = _Lowerer(), set(inputs)
     values, failures = lowerer.scope.values, list[tuple[str, str, Origin]]()
     kept = []

@@ -13,12 +13,47 @@ from tvmcast.compiler.frontends.torch.lowering.table import (
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.ops import Operand, add, mul
-from tvmcast.runtime.core.dtypes import widened
+from tvmcast.passes.transforms.contraction import at_most
+from tvmcast.runtime.core.dtypes import FLOATS, widened
+from tvmcast.runtime.core.symbolic import product
+
+# With more matrices than this, or such small ones, grouping the rows costs more than it saves.
+_MOST_EXPERTS, _SMALL = 1024, 255
+
+
+def _chosen(matrices: Node) -> tuple[Node, Node] | None:
+    """The stack and the ids, if these are `stack[ids]` or its transpose."""
+    node, is_transposed = matrices, False
+    while node.op == "result" or (node.op == "permute" and node.attrs["axes"] == (0, 2, 1)):
+        if node.dtype != matrices.dtype:
+            return None
+        node, is_transposed = node.args[0], is_transposed ^ (node.op == "permute")
+    if node.op != "gather" or node.attrs["axes"] != (-1, 1, 2) or node.dtype != matrices.dtype:
+        return None
+    stack, ids = node.args
+    if ids.shape[1:] != (1, 1) or stack.shape[1:] != node.shape[1:] or node.dtype not in FLOATS:
+        return None
+    if not at_most(stack.shape[0], _MOST_EXPERTS) or at_most(product(node.shape[1:]), _SMALL):
+        return None
+    return ops.transposed(stack) if is_transposed else stack, ops.reshape(ids, (ids.numel, 1))
+
+
+def _by_chosen(rows: Node, matrices: Node) -> Node | None:
+    """[batch, 1, K] by `stack[ids]`, with no copy of the matrices."""
+    is_one_each = rows.shape[:-1] == (matrices.shape[0], 1)
+    if not is_one_each or not (found := _chosen(matrices)):
+        return None
+    return ops.expert_matmul(ops.reshape(rows, rows.shape[::2]), *found)
 
 
 def _product(left: Node, right: Node) -> Node:
     """torch.matmul, but for extents of 1 that it would drop."""
     require_one_dtype(left, right)
+    if left.rank == right.rank == 3:
+        if found := _by_chosen(left, right):
+            return found
+        if found := _by_chosen(ops.transposed(right), ops.transposed(left)):
+            return ops.transposed(found)
     if right.rank == 1:
         right = ops.reshape(right, (*right.shape, 1))
     if right.rank > 2:
