@@ -30,6 +30,8 @@ WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_atten
 SECTIONS = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
 GRID = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "patch_size": 2}
 GRID |= {"out_hidden_size": 32, "initializer_range": 0.3}
+PERCEIVER = {"hidden_size": 32, "resampler_n_latents": 4, "resampler_depth": 1}
+PERCEIVER |= {"resampler_n_heads": 4, "resampler_head_dim": 8, "initializer_range": 0.3}
 CLIP = {"vision_config": VISION | {"model_type": "clip_vision_model"}}
 SIGLIP = {"vision_config": VISION | {"model_type": "siglip_vision_model"}}
 GEMMA = {"text_config": TEXT | {"model_type": "gemma"}, "projection_dim": 32, "hidden_size": 32}
@@ -62,6 +64,11 @@ def _any_resolution(counts):
     return [[52] * n for n in counts], {"pixel_values": pixels, "image_sizes": torch.tensor(sizes)}
 
 
+def _sized(counts):
+    pixels, sizes = torch.randn(sum(counts), 3, SIDE, SIDE), [[16, 8]] * sum(counts)
+    return [[2] * n for n in counts], {"pixel_values": pixels, "image_sizes": torch.tensor(sizes)}
+
+
 # Each family's configuration, its images, and the name of its tokens' types.
 FAMILIES = {
     "llava": (CLIP, _plain(16), None),
@@ -81,6 +88,9 @@ FAMILIES = {
     "vipllava": ({**CLIP, "vision_feature_layers": [-2, -1]}, _plain(16), None),
     "aya_vision": ({**SIGLIP, "alignment_intermediate_size": 32}, _plain(4), None),
     "internvl": ({"vision_config": VISION}, _plain(4), None),
+    "idefics2": ({"vision_config": VISION, "perceiver_config": PERCEIVER}, _tiled, None),
+    "mistral3": ({"vision_config": VISION | {"head_dim": 8}}, _sized, None),
+    "cohere2_vision": ({**SIGLIP, "alignment_intermediate_size": 32}, _plain(4), None),
     "qwen2_5_vl": (
         {
             "vision_config": GRID | {"window_size": 8, "fullatt_block_indexes": [1]},
