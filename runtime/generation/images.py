@@ -12,7 +12,7 @@ from tvmcast.runtime.execution.arrays import Array
 from tvmcast.runtime.execution.constraints import SIZE, solve
 from tvmcast.runtime.execution.dispatch import Dispatcher
 from tvmcast.runtime.execution.interface import Interface
-from tvmcast.runtime.execution.model import Run, new_seed
+from tvmcast.runtime.execution.model import new_seed
 from tvmcast.runtime.execution.program import Instance
 from tvmcast.runtime.generation.prompts import Prompt, as_numpy
 
@@ -52,8 +52,8 @@ class Encoder:
             Dispatcher((k, x.constraints) for k, x in interfaces.items() if kind in k).choose
             for kind in ("images", "counts")
         )
-        self._main = interfaces["images0"].constraints
-        self._specs = [spec for spec in self._main.inputs if spec.dtype != SIZE]
+        self._counts = "counts0" in interfaces
+        self._specs = [x for x in interfaces["images0"].constraints.inputs if x.dtype != SIZE]
         taken = interfaces["main"].constraints.inputs
         self._features = [spec for spec in taken if spec.name.startswith("features")]
 
@@ -85,7 +85,7 @@ class Encoder:
             batches.append(batch.astype(spec.dtype, copy=False))
         return [[x[at : at + 1] for x in batches] for at in range(len(batches[0]))]
 
-    def run(self, call: _Call, run: Run | None = None) -> list[np.ndarray]:
+    def _run(self, call: _Call) -> list[np.ndarray]:
         name, sizes, inputs = call
         specs = self._instance.program.functions[name].plan.outputs
         results = [
@@ -93,23 +93,17 @@ class Encoder:
         ]
         seeds = [new_seed()] if self._interfaces[name].takes_seed else []
         memory = [*map(arrays.dense, inputs), *seeds, *results]
-        (run or self._instance.run)(name, sizes, list(map(arrays.address, memory)))
+        self._instance.run(name, sizes, list(map(arrays.address, memory)))
         return [arrays.to_numpy(Array(x, spec.dtype)) for x, spec in zip(results, specs)]
 
     def _rows(self, name: str, sizes: Mapping[str, int]) -> int:
         return evaluate(self._instance.program.functions[name].plan.outputs[0].shape[-2], sizes)
 
-    def calls(self, options: dict[str, Any]) -> list[_Call]:
-        """The encoder's calls for the images among `options`. Padding alone needs none."""
-        found = []
-        for entry in self._entries(options):
-            shapes, counts = tuple(x.shape for x in entry), []
-            if "counts0" in self._interfaces:
-                counts = self.run(_Call(*self._choose_counts(shapes), entry))
-                shapes += tuple((int(count),) for count in counts)
-            if self._rows("images0", self._main.sizes_in(shapes)):
-                found.append(_Call(*self._choose(shapes), [*entry, *counts]))
-        return found
+    def _call(self, entry: list[np.ndarray]) -> _Call:
+        shapes, counts = tuple(x.shape for x in entry), []
+        if self._counts:
+            counts = self._run(_Call(*self._choose_counts(shapes), entry))
+        return _Call(*self._choose((*shapes, *((int(n),) for n in counts))), [*entry, *counts])
 
     def _types_of(self, prompts: Sequence[Prompt], name: str, given: Any) -> list[np.ndarray]:
         if given is None and self._types[name] is None:
@@ -132,7 +126,8 @@ class Encoder:
     def place(self, prompts: Sequence[Prompt], given: dict[str, Any]) -> list[Placed]:
         """Encodes the images, whose features fill the batch's placeholders in order."""
         types = [self._types_of(prompts, name, given[name]) for name in self._types]
-        calls = self.calls(given)
+        # An encoder that counts its images leaves out the zeros of a row that has none.
+        calls = [self._call(x) for x in self._entries(given) if not self._counts or x[0].any()]
         ends = np.cumsum([np.count_nonzero(x.unpadded == self._token) for x in prompts])
         if (rows := sum(self._rows(call.name, call.sizes) for call in calls)) != ends[-1]:
             raise ArgumentError(
@@ -140,7 +135,7 @@ class Encoder:
                 f"{rows:,}; pass all that the model's processor returns"
             )
         empties = [np.empty([*x.shape[:-2], 0, x.shape[-1]], np.float32) for x in self._features]
-        parts = zip(empties, *map(self.run, calls))
+        parts = zip(empties, *map(self._run, calls))
         features = [np.split(np.concatenate(x, -2, dtype=np.float32), ends, -2) for x in parts]
         usual = [x or 0 for x in self._types.values()]
         return [

@@ -119,6 +119,10 @@ def _advanced_index(
 
 @lowers("index.Tensor _unsafe_index")
 def _index(call: Call, x: Node, entries: list[Node | None]) -> Node:
+    given = [at for at, entry in enumerate(entries) if entry is not None]
+    if len(given) == 1 and (mask := entries[at := given[0]]) and _is_mask(mask) and mask.rank:
+        # The trace has found the count from how the result is used, or its shape would be unknown.
+        entries = [*entries[:at], *coordinates(call, mask, call.shape[at])]
     return ops.gather(x, *_advanced_index(call, x, entries))
 
 
