@@ -13,7 +13,7 @@ from tvmcast.compiler.frontends.torch.capture import known_values
 from tvmcast.compiler.frontends.torch.capture.python_state import Ours
 from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, is_in_pytorch
 from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
-from tvmcast.compiler.frontends.transformers import is_cache
+from tvmcast.compiler.frontends.transformers import is_cache, is_pretrained
 from tvmcast.compiler.jit import calls
 from tvmcast.compiler.jit.kinds import ForPyTorch, NotOneGraph
 from tvmcast.compiler.jit.states import States
@@ -154,7 +154,14 @@ class Forward(Ours):
         return vars(caller)["forward"]
 
     def _call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
-        variants = None
+        module, variants = self.__self__, None
+        is_inference = not (module.training or torch.is_grad_enabled())
+        if "pixel_values" in kwargs and is_inference and is_pretrained(module):
+            from tvmcast.compiler.frontends.transformers import images
+
+            named = self._parameters()[0].by_name(args, kwargs)
+            if images.can_encode_first(module, named):
+                return images.encoding_first(functools.partial(self._call, ()), module, named)
         try:
             self._require_inference()
             result = self._compiled(variants := self._states.current(), args, kwargs)

@@ -142,9 +142,7 @@ def call(
     # The cache stands in the place of the first length.
     result, new_pairs = put_together(variant.interface.result, [*outputs, *tensors, cache])
     shadow.show(own, keeps_all)
-    for name in replaced.keys() & result.keys() if replaced else ():
-        result[name] = replaced[name]
     if new_pairs:
         caches.fill(cross, layout.crossed, new_pairs, new_pairs[0].shape[2])
         cache.is_updated |= dict.fromkeys(layout.crossed, True)
-    return result
+    return images.restored(result, replaced)

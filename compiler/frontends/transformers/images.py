@@ -7,7 +7,7 @@ row for each placeholder token.
 import contextlib
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,8 @@ versions.require("transformers", GenerationMixin, "_prepare_position_ids_for_gen
 ENCODED = "mm_encoder_outputs"
 _PIXELS, _MASKS = "pixel_values", ("pixel_attention_mask", "pixel_mask")
 _TYPES = ("token_type_ids", "mm_token_type_ids")
+_FOR_TEXT = {"input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep", *_TYPES}
+_FOR_TEXT |= {"use_cache", "return_dict"}
 _INNER_STATES = {"last_hidden_state", "hidden_states", "attentions"}
 _TRIAL_SIZES = ((96, 64), (200, 600))
 _TILES = 2
@@ -58,17 +60,54 @@ def flatten(named: dict[str, Any]) -> dict[str, ModelOutput]:
     return {f"{kind}_outputs": output for kind, output in given.items()}
 
 
+def can_encode_first(model: PreTrainedModel, named: Mapping[str, Any]) -> bool:
+    """Whether a call with these keywords gives the same result on its images' features."""
+    if named.get(_PIXELS) is None or not _takes_features(model):
+        return False
+    known = {*inspect.signature(model.base_model.get_image_features).parameters, *_FOR_TEXT}
+    is_known = all(name in known for name, x in named.items() if x is not None)
+    return is_known and bool(named.get("return_dict", model.config.return_dict))
+
+
+def encoding_first(
+    forward: Callable[[dict[str, Any]], Any], model: PreTrainedModel, named: Mapping[str, Any]
+) -> object:
+    """Runs the encoder and then `forward` on its features, as `generate` does.
+
+    What lies between the encoder's modules often has sizes that depend on values.
+    """
+    encode = model.base_model.get_image_features
+    takes = inspect.signature(encode).parameters
+    output = encode(**{k: x for k, x in named.items() if k in takes} | {"return_dict": True})
+    rest = {**named, _PIXELS: None, ENCODED: {"image": output}, "return_dict": True}
+    replaced = flatten(rest)
+    return restored(forward(rest), replaced)
+
+
+def restored(result: Any, replaced: Mapping[str, ModelOutput]) -> Any:
+    """Gives a result the outputs that `flatten` replaced."""
+    for name in (name for name in replaced if name in result):
+        result[name] = replaced[name]
+    return result
+
+
 def is_causal_only_if_masked(model: torch.nn.Module) -> bool:
     """Whether its attention turns bidirectional where eager skips a mask, which no trace does."""
     config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
     return getattr(config, "use_bidirectional_attention", None) is True
 
 
+def _takes_features(model: PreTrainedModel) -> bool:
+    encode = getattr(model.base_model, "get_image_features", None)
+    if encode is None or model.config.is_encoder_decoder:
+        return False
+    takes, encodes = (inspect.signature(x).parameters for x in (model.forward, encode))
+    return ENCODED in takes and _PIXELS in encodes
+
+
 def has_encoder(model: PreTrainedModel) -> bool:
     """Whether it is a causal model whose `generate` encodes images before the prompt."""
-    takes = inspect.signature(model.forward).parameters
-    is_causal = model.can_generate() and not model.config.is_encoder_decoder
-    return is_causal and ENCODED in takes and hasattr(model.base_model, "get_image_features")
+    return model.can_generate() and _takes_features(model)
 
 
 def _processed(model: PreTrainedModel, processor: Any) -> list[Mapping[str, Any]]:
@@ -99,14 +138,14 @@ def _examples(model: PreTrainedModel, processor: Any) -> list[tuple[dict[str, An
     ranks = [len(shapes[0])] if shapes else [4, 5]
     if not sides or min(ranks) < 4:
         raise CaptureError("its configuration gives no size for them")
+    if any(shape[-2:] != sides for shape in shapes):
+        raise CaptureError("its processor gives them many sizes, and a generator takes one")
     channels, found = getattr(config, "num_channels", 3), []
     for rank in ranks:
         leading = (1, _TILES)[: rank - 3]
         pixels = torch.rand(*leading, channels, *sides, generator=torch.Generator().manual_seed(0))
         masks = {x: torch.ones(*leading, *sides, dtype=torch.bool) for x in _MASKS if x in takes}
         dims = {1: Varying("tiles")} if rank > 4 else {}
-        if shapes and shapes[1][-2:] != sides:
-            dims |= {-2: Varying("height"), -1: Varying("width")}
         named = {_PIXELS: pixels, **masks}
         found.append((named, PerTensor(dict.fromkeys(named, dims))))
     return found

@@ -5,10 +5,12 @@ import json
 
 import numpy as np
 import pytest
+import skimage.data
 import torch
 import transformers
 from checks import assert_same, graphs_needed, in_sweep, run_script, slow
 from image_models import IMAGE, SIDE, prompts, seeded
+from models import pretrained
 
 import tvmcast
 from tvmcast.runtime.errors import ArgumentError, CaptureError
@@ -18,7 +20,9 @@ pytestmark = [
     pytest.mark.filterwarnings("error::tvmcast.FallbackWarning"),
     pytest.mark.usefixtures("no_grad"),
 ]
-OTHERS = ["llava", "gemma3", "paligemma", "vipllava", "aya_vision", "internvl"]
+OTHERS = ["llava", "smolvlm", "gemma3", "idefics2", "vipllava", "aya_vision", "internvl"]
+OTHERS += ["cohere2_vision"]
+ONLY_OPTIMIZE = ["llava_next", "mistral3", "qwen3_vl"]
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +42,22 @@ def assert_same_tokens(fast, family, *counts, **options):
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen2_5_vl", *map(in_sweep, ["idefics3", *OTHERS, "smolvlm", "llava_next", "qwen3_vl"])],
+    ["qwen2_5_vl", *map(in_sweep, ["idefics3", "paligemma", *OTHERS, *ONLY_OPTIMIZE])],
 )
 def test_optimize_gives_eagers_tokens_alone_and_in_a_padded_batch(family):
     fast = tvmcast.optimize(seeded(family))
     assert_same_tokens(fast, family, 1)
     assert_same_tokens(fast, family, 2, 0, 1)
+
+
+@slow
+@pytest.mark.parametrize("family", ["idefics3", "llava"])
+def test_optimize_takes_pixels_in_a_plain_call(family):
+    fast, given = tvmcast.optimize(seeded(family)), prompts(family, 2, 2) | {"use_cache": False}
+    ours, theirs = fast(**given), seeded(family)(**given)
+    seen = given["attention_mask"].bool()
+    assert_same(ours.logits[seen], theirs.logits[seen], slack=10)
+    assert_same(ours.image_outputs, theirs.image_outputs, slack=10)
 
 
 @slow
@@ -59,9 +73,7 @@ def test_optimize_needs_no_further_graph_for_more_images_and_returns_their_featu
     assert result.image_outputs is encoded["image"]
 
 
-@pytest.mark.parametrize(
-    "family", ["idefics3", "paligemma", *map(in_sweep, OTHERS[:2] + OTHERS[3:])]
-)
+@pytest.mark.parametrize("family", ["idefics3", "paligemma", *map(in_sweep, OTHERS)])
 def test_an_artifact_gives_eagers_tokens_for_any_number_of_images(family, saved, monkeypatch):
     chat = tvmcast.load(saved(family))
     for counts in [(1,), (2, 0, 1)]:
@@ -134,3 +146,31 @@ def test_bad_images_are_refused_by_name(change, message, saved):
 def test_what_an_artifact_cannot_do_is_refused_when_compiling(family, reason):
     with pytest.raises(CaptureError, match=f"{reason}.*Use tvmcast.optimize"):
         tvmcast.compile(seeded(family))
+
+
+def test_a_processor_that_keeps_an_images_shape_is_refused_when_compiling(tmp_path):
+    sides = {"shortest_edge": 8, "longest_edge": SIDE}
+    transformers.Idefics2ImageProcessorPil(size=sides).save_pretrained(tmp_path)
+    model = seeded("idefics2")
+    model.name_or_path = str(tmp_path)
+    with pytest.raises(CaptureError, match="its processor gives them many sizes"):
+        tvmcast.compile(model)
+
+
+@slow
+def test_a_model_in_16_bits_takes_pixels_in_32():
+    model, given = seeded("llava").bfloat16(), prompts("llava", 2)
+    ours, theirs = tvmcast.compile(model)(**given).logits, model(**given).logits
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+@slow
+def test_a_pretrained_model_describes_a_photograph_as_eager_does(download):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model = download(pretrained, transformers.AutoModelForImageTextToText, name)
+    processor = download(transformers.AutoProcessor.from_pretrained, name)
+    text = "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:"
+    given = {"images": skimage.data.chelsea(), "text": text, "do_image_splitting": False}
+    expected = model.generate(**processor(**given, return_tensors="pt"), max_new_tokens=12)
+    found = tvmcast.compile(model).generate(**processor(**given), max_new_tokens=12)
+    assert found.tolist() == expected.tolist() and "cat" in processor.decode(found[0]).lower()

@@ -113,7 +113,8 @@ def trace(
     variants = list(traced.functions.values())
     if traced.state or variants[0].interface.writes or variants[0].interface.layouts:
         raise CaptureError("it writes to a tensor that it did not make, or reads strides")
-    specs = variants[0].interface.constraints.inputs
-    if any(isinstance(spec.shape[0], int) for spec in specs[len(named) :]):
-        raise CaptureError("its graph holds for only one value of a size that it computes")
+    for name, shape, _ in variants[0].interface.constraints.inputs:
+        if any(isinstance(shape[axis], int) for axis in (dims | inputs).get(name, ())):
+            what = f"shape of {name}" if name in named else "value of a size that it computes"
+            raise CaptureError(f"its graph holds for only one {what}")
     return variants, list(map(_counting, variants)) if counts else []
