@@ -54,8 +54,11 @@ class Encoder:
         )
         self._counts = "counts0" in interfaces
         self._specs = [x for x in interfaces["images0"].constraints.inputs if x.dtype != SIZE]
-        taken = interfaces["main"].constraints.inputs
-        self._features = [spec for spec in taken if spec.name.startswith("features")]
+        self._empty_shapes = [
+            [n if isinstance(n, int) else 0 for n in spec.shape]
+            for spec in interfaces["main"].constraints.inputs
+            if spec.name.startswith("features")
+        ]
 
     def _entries(self, options: dict[str, Any]) -> list[list[np.ndarray]]:
         """Takes the pixels and their masks out of a call's options. A mask defaults to ones."""
@@ -134,7 +137,7 @@ class Encoder:
                 f"the prompts have {ends[-1]:,} image tokens, and pixel_values gives features for "
                 f"{rows:,}; pass all that the model's processor returns"
             )
-        empties = [np.empty([*x.shape[:-2], 0, x.shape[-1]], np.float32) for x in self._features]
+        empties = [np.empty(shape, np.float32) for shape in self._empty_shapes]
         parts = zip(empties, *map(self._run, calls))
         features = [np.split(np.concatenate(x, -2, dtype=np.float32), ends, -2) for x in parts]
         usual = [x or 0 for x in self._types.values()]

@@ -115,7 +115,7 @@ def _processed(model: PreTrainedModel, processor: Any) -> list[Mapping[str, Any]
     with contextlib.suppress(OSError, ValueError, TypeError, ImportError):
         from PIL import Image
 
-        found = getattr(processor, "image_processor", None)
+        found: Any = getattr(processor, "image_processor", None)
         if found is None and model.name_or_path:
             load = transformers.AutoImageProcessor.from_pretrained
             found = load(model.name_or_path, trust_remote_code=False)

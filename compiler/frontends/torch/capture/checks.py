@@ -7,25 +7,23 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from tvmcast.runtime.core import versions
 from tvmcast.runtime.core.origin import is_users_file
+from tvmcast.runtime.torch_compat.assertions import Check, assert_tensor, replacing_checks
 
-versions.require("torch", torch, "_check_with _check_tensor_all_with _assert_async")
 _UNKNOWN = re.compile(r"FakeTensor\((?:[^()]|\([^()]*\))*\)|(?:\d+\*)?(?:\b[su]\d+\b\*?)+")
 """How a message prints a value or a size that the trace does not know."""
 
 
 def _caller() -> FrameType:
-    """The frame that called one of `torch._check` and its like."""
+    """The frame that called one of PyTorch's checks."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals is vars(torch):
         frame = frame.f_back
@@ -44,30 +42,34 @@ def _text(message: Any, caller: FrameType) -> str:
     return _UNKNOWN.sub("?", str(text or "a check failed"))
 
 
+def _asserted(error_type: type, cond: Any, message: Any, caller: FrameType) -> bool:
+    """Traces a check of values. Returns whether PyTorch's own must then be left out."""
+    if cond is False:
+        raise error_type(_text(message, caller))
+    if isinstance(cond, torch.Tensor) and cond.dtype is torch.bool:
+        assert_tensor(cond.all(), _text(message, caller))
+        return True
+    if isinstance(cond, torch.SymBool) and has_free_unbacked_symbols(cond):
+        holds = torch.scalar_tensor(cond, dtype=torch.bool)  # type: ignore[arg-type]
+        assert_tensor(holds, _text(message, caller))
+        # Told of an equality, export would put one side for the other in this assertion too.
+        return cond.node.expr.has(sympy.Eq)
+    return False
+
+
 @contextlib.contextmanager
 def as_assertions() -> Iterator[None]:
-    """Inside, this thread's checks of values become `torch._assert_async`."""
+    """Inside, this thread's checks of values become ops of the trace."""
     owner = threading.get_ident()
 
-    def replacing(stock: Callable[..., None]) -> Callable[..., None]:
+    def wrap(stock: Check) -> Check:
         def check(error_type: type, cond: Any, message: Any = None) -> None:
-            if threading.get_ident() == owner and is_users_file(
-                (at := _caller()).f_code.co_filename
-            ):
-                if isinstance(cond, torch.Tensor) and cond.dtype is torch.bool:
-                    return torch._assert_async(cond.all(), _text(message, at))
-                if isinstance(cond, torch.SymBool) and has_free_unbacked_symbols(cond):
-                    holds = torch.scalar_tensor(cond, dtype=torch.bool)
-                    torch._assert_async(holds, _text(message, at))
-                    # Told of an equality, export would put one side for the other in this too.
-                    if cond.node.expr.has(sympy.Eq):
-                        return None
-                elif cond is False:
-                    raise error_type(_text(message, at))
-            return stock(error_type, cond, message)
+            caller = None if cond is True or threading.get_ident() != owner else _caller()
+            is_models = caller and is_users_file(caller.f_code.co_filename)
+            if not (caller and is_models and _asserted(error_type, cond, message, caller)):
+                stock(error_type, cond, message)
 
         return check
 
-    names = ("_check_with", "_check_tensor_all_with")
-    with mock.patch.multiple(torch, **{x: replacing(getattr(torch, x)) for x in names}):
+    with replacing_checks(wrap):
         yield
