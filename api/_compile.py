@@ -15,7 +15,7 @@ from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.build import build, require_call, trace, warn_if_training
 from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
-from tvmcast.compiler.frontends.transformers import is_pretrained
+from tvmcast.compiler.frontends.transformers import is_pretrained, is_sentence_model
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.policy import Policy
@@ -86,7 +86,8 @@ def compile(
         model: A Module, a function, an ExportedProgram, or an ONNX model's path or ModelProto.
         args: Example positional arguments. Tensors fix shapes and dtypes, anything else its value.
             An ONNX or transformers model needs none. If the latter generates text, the result has
-            `generate`.
+            `generate`. Nor does a `SentenceTransformer` or a `CrossEncoder`, whose result has
+            `encode` or `predict`.
         kwargs: Example keyword arguments.
         target: "llvm" for this CPU, a portable one such as "llvm:x86-64-v3", a GPU such as
             "cuda" or "rocm:gfx942", or a TVM target.
@@ -117,6 +118,10 @@ def compile(
         if args is not None or kwargs:
             args = () if args is None else args
             return built(trace(model, args, kwargs, dynamic_shapes, progress), policy)
+        if is_sentence_model(model) and dynamic_shapes is None:
+            from tvmcast.huggingface.sentences import compile_sentence_model
+
+            return compile_sentence_model(model, policy, built, progress)
         if not is_pretrained(model) or dynamic_shapes is not None:
             raise ArgumentError(
                 "args: give example arguments such as (x,). Only a transformers model needs none, "

@@ -13,6 +13,7 @@ from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.pieces import Pieces
 from tvmcast.runtime.execution.program import Function
 from tvmcast.runtime.generation.generator import Generator
+from tvmcast.runtime.generation.sentences import Embedder, Reranker, SentenceModel
 
 
 def rebuild(contents: Contents, name: str) -> Function:
@@ -45,7 +46,7 @@ class LoadedModel(Model):
     def __repr__(self) -> str:
         policy = self.manifest["policy"]
         return (
-            f"<tvmcast.LoadedModel({', '.join(self.manifest['arguments'])}) for "
+            f"<tvmcast.{type(self).__name__}({', '.join(self.manifest['arguments'])}) for "
             f"{self.manifest['target']['name']} in {policy['dtype'] if policy else 'float32'}>"
         )
 
@@ -60,6 +61,21 @@ class LoadedGenerator(Generator, LoadedModel):
 
     def __repr__(self) -> str:
         return f"<tvmcast.LoadedGenerator for {super().__repr__().rpartition(' for ')[2]}"
+
+
+class _LoadedSentenceModel(SentenceModel, LoadedModel):
+    def __init__(self, contents: Contents) -> None:
+        super().__init__(contents)
+        self._sentences = contents.manifest["sentences"]
+        self._tokenizer = contents.sections["tokenizer"]
+
+
+class LoadedEmbedder(Embedder, _LoadedSentenceModel):
+    """What `tvmcast.load` returns for a `SentenceTransformer`."""
+
+
+class LoadedReranker(Reranker, _LoadedSentenceModel):
+    """What `tvmcast.load` returns for a `CrossEncoder`."""
 
 
 class LoadedPieces(Pieces):
@@ -85,6 +101,8 @@ def _opened(source: str | os.PathLike[str] | bytes) -> LoadedModel:
     with loading.reading(source) as contents:
         if contents.manifest["kind"] == "pieces":
             return LoadedPieces(contents)  # type: ignore[return-value]
+        if sentences := contents.manifest.get("sentences"):
+            return (LoadedReranker if sentences["takes_pairs"] else LoadedEmbedder)(contents)
         return (LoadedGenerator if "generation" in contents.manifest else LoadedModel)(contents)
 
 

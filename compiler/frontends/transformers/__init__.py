@@ -12,6 +12,12 @@ def is_pretrained(model: object) -> bool:
     return _is_instance(model, "modeling_utils", "PreTrainedModel")
 
 
+def is_sentence_model(model: object) -> bool:
+    """Whether it is one of sentence-transformers' models. Asking imports nothing."""
+    library = sys.modules.get("sentence_transformers.base.model")
+    return isinstance(model, getattr(library, "BaseModel", ()))
+
+
 def is_cache(value: object) -> bool:
     """Whether it is one of transformers' caches. Asking imports nothing."""
     return _is_instance(value, "cache_utils", "Cache")
