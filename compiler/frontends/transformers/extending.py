@@ -122,7 +122,8 @@ def call(
     if not shadow or (crossed and not all(map(cache.is_updated.get, layout.crossed))):
         raise NotOneGraph("its cache was not filled by this model, for this batch")
     memory = shadow.memory
-    _filled_in(named, tokens, memory.length, takes_mask)
+    # With no keys, a mask need not cover the past: a model may multiply its new tokens by it.
+    _filled_in(named, tokens, memory.length, takes_mask and bool(layout.used))
     replaced = images.flatten(named)
     # Tokens' types say which of a first prompt's see each other.
     has_types = any("token_type_ids" in name for name in named)

@@ -34,13 +34,16 @@ def _storage(node: Node) -> int | None:
     value = node.meta.get("val")
     if isinstance(value, list | tuple) and value and getattr(node.target, "is_view", False):
         value = value[0]
-    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
-    return storage_id(value) if is_dense else None
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        return storage_id(value)
+    return None
 
 
 def _writes(node: Node) -> bool:
-    is_op = isinstance(node.target, OpOverload) and _packet(node) is not aten.detach_
-    return is_op and declaration(node.target).is_mutable
+    is_detach = _packet(node) is aten.detach_
+    return (
+        isinstance(op := node.target, OpOverload) and declaration(op).is_mutable and not is_detach
+    )
 
 
 def _storages(graph: Graph) -> dict[Node, object]:

@@ -241,7 +241,7 @@ class Reads:
             if code is _READ_VARIABLE:
                 self.variables.add(frame.f_locals["key"])
             elif (
-                code.co_name == "_find_and_load"
+                code.co_name in ("_find_and_load", "_find_spec")
                 or (id(code) in self._handlers and _interrupts(frame))
                 or (code is _HANDLE_RECORD and is_trusted(frame.f_locals["record"].pathname))
             ):
