@@ -11,6 +11,7 @@ import tvm
 
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.backends import targets
+from tvmcast.compiler.backends.cpu import CpuTarget
 from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.build import build, require_call, trace, warn_if_training
 from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
@@ -130,4 +131,5 @@ def compile(
         from tvmcast.huggingface.compiling import compile_pretrained
 
         warn_if_training(model, stacklevel=3)
-        return compile_pretrained(model, processor, policy, built, progress)
+        is_for_cpu = isinstance(hardware, CpuTarget)
+        return compile_pretrained(model, processor, policy, built, is_for_cpu, progress)

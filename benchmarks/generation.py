@@ -27,6 +27,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PEERS = {"float16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 SHORT, NEW, LONG, PASSAGES = 16, 128, 512, 4
+# Each round reads its prompt afresh, and each token is a step.
+PLAIN = {"eos_token_id": None, "cache_prompt": False, "drafts": False}
 Generate = Callable[[list[int], int], object]
 # Prints the seconds until its first token, and its peak memory after a long prompt.
 FRESH_PROCESS = """
@@ -76,7 +78,7 @@ def speeds(engines: dict[str, Generate], text: list[int], rounds: int) -> dict[s
 
 def from_artifact(generator: Any, room: int | None = None) -> Generate:
     def generate(prompt: list[int], count: int) -> object:
-        tokens = generator.stream(prompt, max_new_tokens=room or count, eos_token_id=None)
+        tokens = generator.stream(prompt, max_new_tokens=room or count, **PLAIN)
         return [next(tokens) for _ in range(count)]
 
     return generate

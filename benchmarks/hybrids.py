@@ -15,6 +15,8 @@ import transformers
 import tvmcast
 
 TOKENS, NEW = list(range(100, 356)), 32
+# Each round reads its prompt afresh, and each token is a step.
+PLAIN = {"eos_token_id": None, "cache_prompt": False, "drafts": False}
 COMMON = {"vocab_size": 32000, "hidden_size": 1024, "tie_word_embeddings": True}
 DENSE = COMMON | {"intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 4}
 CONFIGS = {
@@ -57,7 +59,7 @@ def loaded(name: str, precision: str, folder: Path) -> Any:
 
 def seconds(generator: Any) -> dict[str, float]:
     """Those of the prompt, and of a new token after it."""
-    tokens = generator.stream(TOKENS, max_new_tokens=NEW + 1, eos_token_id=None)
+    tokens = generator.stream(TOKENS, max_new_tokens=NEW + 1, **PLAIN)
     first, *others = (timing.seconds(functools.partial(next, tokens)) for _ in range(NEW + 1))
     return {"prompt": first, "token": statistics.median(others)}
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from tvmcast._load import _opened
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
-from tvmcast.compiler.frontends.transformers import describing, generators, inputs, scales, texts
+from tvmcast.compiler.frontends.transformers import generators, inputs, scales, texts
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.artifact.container import Chunks
@@ -39,6 +39,7 @@ def compile_pretrained(
     processor: object,
     policy: Policy | None,
     build: Callable[..., Any],
+    is_for_cpu: bool,
     progress: Progress,
 ) -> CompiledModel:
     if not model.can_generate():
@@ -50,8 +51,7 @@ def compile_pretrained(
         traced.arguments = dataclasses.replace(traced.arguments, defaults=defaults)
         return build(traced, policy)
     text = texts.saved_with(model) if processor is None else texts.of_processor(processor)
-    traced, layout, images = generators.trace(model, processor, progress)
-    generation = describing.describe(model, layout.specs, images)
+    traced, generation = generators.trace(model, processor, is_for_cpu, progress)
     if policy and policy._has_integers and not (policy.scales or model.config.is_encoder_decoder):
         progress.start("measuring channels")
         policy = scales.with_scales(policy, model, traced.functions["main"].lowered.graph)

@@ -83,12 +83,20 @@ def _generation_from_opening(old: Document) -> Document:
     }
 
 
+def _generation_from_version_2(old: Document) -> Document:
+    settings = dict(old["settings"])
+    if settings.get("num_beams", 1) > 1:
+        # An unknown setting is refused, so these beams are not searched with other penalties.
+        settings["beam_settings"] = "not saved: also pass length_penalty"
+    return {"images": None, "is_resumable": True, **old, "settings": settings}
+
+
 def migrated(manifest: Document, sections: Mapping[str, memoryview]) -> Document:
     """The manifest in today's format. Its `format_version` stays that of the file."""
     if "opening" in manifest.get("generation", {}):
         manifest = {**manifest, "generation": _generation_from_opening(manifest["generation"])}
-    if "generation" in manifest:
-        manifest = {**manifest, "generation": {"images": None, **manifest["generation"]}}
+    if "generation" in manifest and "is_resumable" not in manifest["generation"]:
+        manifest = {**manifest, "generation": _generation_from_version_2(manifest["generation"])}
     if manifest["format_version"] == 1:
         manifest = _from_version_1(manifest, sections)
     if any(isinstance(x, int) for x in manifest.get("defaults", {}).values()):

@@ -1,6 +1,7 @@
 """Raises before work starts that the memory or the disk has no room for."""
 
 import contextlib
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -33,6 +34,14 @@ def _rooms() -> Iterator[tuple[int, str]]:
 
 def _size(nbytes: int) -> str:
     return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e9 else f"{max(nbytes, 0) / 1e6:.0f} MB"
+
+
+def free_memory() -> int:
+    """The bytes that this process could still take."""
+    try:
+        return min(_rooms())[0]
+    except (OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def require_memory(nbytes: int, purpose: str) -> None:

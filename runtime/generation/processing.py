@@ -25,10 +25,14 @@ def require_in_vocabulary(settings: Settings, size: int) -> None:
             )
 
 
+def log_softmax(scores: np.ndarray) -> np.ndarray:
+    shifted = scores.astype(np.float32) - scores.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
 def guided(scores: np.ndarray, unprompted: np.ndarray, scale: float) -> np.ndarray:
     """Classifier-free guidance: moves log-probabilities away from those without the prompt."""
-    shifted = (x.astype(np.float32) - x.max() for x in (scores, unprompted))
-    with_prompt, without = (x - np.log(np.exp(x).sum()) for x in shifted)
+    with_prompt, without = log_softmax(scores), log_softmax(unprompted)
     return without + scale * (with_prompt - without)
 
 
@@ -87,12 +91,15 @@ class Processor:
     """Its length at the step to which `begin_suppress_tokens` applies."""
 
     def __call__(self, scores: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
-        """The scores for the token after `tokens`. It may write to `scores`."""
+        """The scores for the token after `tokens`."""
         settings, length, ends = self.settings, len(tokens), self.settings.eos_token_id
-        scores = scores.astype(np.float32, copy=False)
+        scores = scores.astype(np.float32)
         _bias(scores, tokens, settings.sequence_bias or {})
         _penalise(scores, self.source, 1 / settings.encoder_repetition_penalty)
         _penalise(scores, tokens[self.padding :], settings.repetition_penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            new, counts = np.unique(np.array(tokens[self.start :], int), return_counts=True)
+            scores[new] -= settings.presence_penalty + settings.frequency_penalty * counts
         _ban(scores, _repeats(tokens, tokens, settings.no_repeat_ngram_size))
         _ban(scores, _repeats(self.source, tokens, settings.encoder_no_repeat_ngram_size))
         bad = (x for x in settings.bad_words_ids if len(x) > 1 or x[0] not in ends)

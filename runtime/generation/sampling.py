@@ -25,6 +25,12 @@ def top_k(scores: np.ndarray, count: int) -> np.ndarray:
     return found if candidates is None else candidates[found]
 
 
+def best(scores: np.ndarray, count: int) -> np.ndarray:
+    """The positions of the `count` greatest scores, from the greatest down."""
+    found = top_k(scores, max(count, 1))
+    return found[np.argsort(-scores[found], kind="stable")][:count]
+
+
 def _entropy(chances: np.ndarray) -> float:
     return float(-(chances * np.log(chances)).sum())
 
@@ -80,13 +86,22 @@ def distribution(scores: np.ndarray, settings: Settings) -> tuple[np.ndarray, np
     return tokens, chances
 
 
+def warped(scores: np.ndarray, settings: Settings) -> np.ndarray:
+    """The scores as transformers' warpers leave them."""
+    if not (settings.do_sample and settings.temperature):
+        return scores
+    tokens, result = distribution(scores, settings)[0], np.full_like(scores, -np.inf)
+    result[tokens] = scores[tokens] / settings.temperature
+    return result
+
+
 def choose(scores: np.ndarray, settings: Settings, random: np.random.Generator) -> int:
     """The best token, or one drawn at random if the settings say so."""
-    best = int(scores.argmax())
-    if not math.isfinite(scores[best]):
-        raise CheckError(f"no token can be chosen, as the best score is {scores[best]}")
+    token = int(scores.argmax())
+    if not math.isfinite(scores[token]):
+        raise CheckError(f"no token can be chosen, as the best score is {scores[token]}")
     if not (settings.do_sample and settings.temperature):
-        return best
+        return token
     tokens, chances = distribution(scores, settings)
     totals = chances.cumsum()
     return int(tokens[totals.searchsorted(random.random() * totals[-1], "right")])

@@ -72,6 +72,26 @@ def _decay(value: Any) -> tuple[float, float]:
     return _number(0)(value[0]), _number(0)(value[1])
 
 
+def _stopping(value: Any) -> bool | str:
+    if value != "never" and not isinstance(value, bool):
+        raise ValueError('True, False or "never"')
+    return value
+
+
+def _strings(value: Any) -> list[str]:
+    strings = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(x, str) and x for x in strings):
+        raise ValueError("strings that are not empty")
+    return strings
+
+
+def _schema(value: Any) -> Mapping[str, Any]:
+    value = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+    if not isinstance(value, Mapping):
+        raise ValueError("a dict or a pydantic model")
+    return value
+
+
 def _setting(check: Check, off: Any = None) -> Any:
     return dataclasses.field(default=off, metadata={"check": check})
 
@@ -85,7 +105,12 @@ class Settings:
     min_new_tokens: int | None = _setting(_integer(0))
     min_length: int = _setting(_integer(0), 0)
     max_time: float | None = _setting(_number(0))
+    stop_strings: Sequence[str] = _setting(_strings, ())
     num_return_sequences: int = _setting(_integer(1), 1)
+
+    num_beams: int = _setting(_integer(1), 1)
+    length_penalty: float = _setting(_number(-math.inf), 1.0)
+    early_stopping: bool | str = _setting(_stopping, False)
 
     do_sample: bool = _setting(_flag, False)
     seed: int | None = _setting(_integer(0))
@@ -100,6 +125,8 @@ class Settings:
 
     guidance_scale: float = _setting(_number(-math.inf), 1.0)
     repetition_penalty: float = _setting(_number(1e-6), 1.0)
+    presence_penalty: float = _setting(_number(-math.inf), 0.0)
+    frequency_penalty: float = _setting(_number(-math.inf), 0.0)
     encoder_repetition_penalty: float = _setting(_number(1e-6), 1.0)
     no_repeat_ngram_size: int = _setting(_integer(0), 0)
     encoder_no_repeat_ngram_size: int = _setting(_integer(0), 0)
@@ -111,6 +138,17 @@ class Settings:
     forced_eos_token_id: Sequence[int] = _setting(_tokens, ())
     exponential_decay_length_penalty: tuple[float, float] | None = _setting(_decay)
     remove_invalid_values: bool = _setting(_flag, False)
+    renormalize_logits: bool = _setting(_flag, False)
+    json_schema: Mapping[str, Any] | None = _setting(_schema)
+
+    return_dict_in_generate: bool = _setting(_flag, False)
+    output_scores: bool = _setting(_flag, False)
+    output_logits: bool = _setting(_flag, False)
+    logprobs: int | None = _setting(_integer(0))
+
+    # These change only the speed, and are on unless a call turns them off.
+    cache_prompt: bool = _setting(_flag, False)
+    drafts: bool = _setting(_flag, False)
 
     bos_token_id: int | None = _setting(_integer())
     eos_token_id: Sequence[int] = _setting(_tokens, ())
@@ -129,15 +167,17 @@ class Settings:
 
 
 APPLIED: dict[str, Check] = {x.name: x.metadata["check"] for x in dataclasses.fields(Settings)}
+_DEFAULTS = {"top_k": 50, "cache_prompt": True, "drafts": True}
 
 REFUSED: dict[str, Sequence[object]] = {
-    "num_beams": [1],
     "penalty_alpha": [0],
     "token_healing": [False],
     "is_assistant": [False],
     "use_mtp": [False],
-    "return_dict_in_generate": [False],
-    "stop_strings": [],
+    "num_beam_groups": [1],
+    "low_memory": [False],
+    "output_attentions": [False],
+    "output_hidden_states": [False],
     "constraints": [],
     "force_words_ids": [],
     "dola_layers": [],
@@ -152,11 +192,10 @@ REFUSED: dict[str, Sequence[object]] = {
 """Each is refused unless it is None or has one of these values."""
 
 WITHOUT_EFFECT = {
-    # Only for beams.
-    *("early_stopping", "length_penalty", "num_beam_groups", "diversity_penalty", "low_memory"),
-    # Only for what `return_dict_in_generate` adds.
-    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
-    "renormalize_logits",
+    # Only for groups of beams.
+    "diversity_penalty",
+    # transformers needs it for stop strings, and a generator has its own.
+    "tokenizer",
     # Only for drafts, which the model then checks.
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_lookbehind", "target_lookbehind", "max_matching_ngram_size", "speculation_type"),
@@ -182,8 +221,15 @@ def _is_refused(name: str, values: Mapping[str, Any]) -> bool:
         return False
     if name == "penalty_alpha" and (values.get("do_sample") or values.get("top_k", 0) in (0, 1)):
         return False
+    has_beams, has_record = values.get("num_beams", 1) > 1, values.get("return_dict_in_generate")
+    matters = {
+        **dict.fromkeys(("num_beam_groups", "low_memory", "beam_settings"), has_beams),
+        **dict.fromkeys(("output_attentions", "output_hidden_states"), has_record),
+    }
     value = values[name]
-    return not (np.isscalar(value) and value in REFUSED.get(name, ()))
+    return bool(matters.get(name, True)) and not (
+        np.isscalar(value) and value in REFUSED.get(name, ())
+    )
 
 
 def resolve(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
@@ -193,7 +239,7 @@ def resolve(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
             f"unknown setting {unknown[0]!r}; those that are applied are {', '.join(APPLIED)}. "
             "For the rest of transformers' options, use tvmcast.optimize"
         )
-    values = {k: v for k, v in {"top_k": 50, **saved, **given}.items() if v is not None}
+    values = {k: v for k, v in {**_DEFAULTS, **saved, **given}.items() if v is not None}
     for name in filter(APPLIED.__contains__, values):
         try:
             values[name] = APPLIED[name](values[name])
@@ -205,9 +251,14 @@ def resolve(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     if refused := [name for name in values if _is_refused(name, values)]:
         raise refusal(values, refused)
     settings = Settings(**{name: values[name] for name in values.keys() & APPLIED.keys()})
-    if settings.num_return_sequences > 1 and not settings.do_sample:
+    if settings.num_beams > 1:
+        settings.require_off("do_sample", "guidance_scale", "json_schema", "logprobs")
+        settings.require_off(*["output_logits"] * settings.return_dict_in_generate)
+    if settings.num_return_sequences > settings.num_beams and not settings.do_sample:
         raise ArgumentError(
-            f"num_return_sequences={settings.num_return_sequences} needs sampling; pass "
-            "do_sample=True, or num_return_sequences=1"
+            f"num_return_sequences={settings.num_return_sequences} needs sampling or as many "
+            "beams; pass do_sample=True, or num_return_sequences=1"
         )
+    if settings.logprobs is not None and not settings.return_dict_in_generate:
+        raise ArgumentError("logprobs are returned only with return_dict_in_generate=True")
     return settings

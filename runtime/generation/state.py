@@ -4,10 +4,11 @@ Each kind of state has a class. The layers whose state has the same spec share o
 a step does no work for each layer.
 """
 
-import copy
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
+from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arrays import Tensor
 
@@ -71,12 +72,6 @@ class Layers:
     def swap(self) -> None:
         self.block, self._spare = self.spare(), self.block
 
-    def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.block, twin._spare = self._empty(self.block.values.shape), None
-        twin.block.values[...] = self.block.values
-        return twin
-
 
 class Recurrent(Layers):
     """A summary of all positions so far, which starts at zero."""
@@ -91,6 +86,15 @@ class Recurrent(Layers):
 
     def in_use(self, keeps_all: bool) -> Tensor:
         return self.block.values
+
+    def can_drop(self, length: int, count: int) -> bool:
+        return not count
+
+    def row(self, at: int, length: int, dropped: int) -> Tensor:
+        return self.block.values[:, at]
+
+    def put(self, at: int, row: Tensor) -> None:
+        self.block.values[:, at] = row
 
 
 class Full(Layers):
@@ -113,17 +117,38 @@ class Full(Layers):
     def in_use(self, keeps_all: bool) -> Tensor:
         return self.block.values[:, :, :, self.held - self._needed(keeps_all) : self.held]
 
+    def allocate(self, held: int, count: int, grows: bool) -> None:
+        """Takes a new block, which has room for `count` positions after `held`, and then some."""
+        *leading, _, features = self.block.values.shape
+        capacity = held + count + max(_LEAST_ROOM, held // 2 * grows)
+        self.block, self.held = self._empty((*leading, capacity, features)), held
+
     def reserve(self, count: int, keeps_all: bool) -> None:
-        *leading, capacity, features = self.block.values.shape
         # Never quite full, which a trace takes for another layout.
-        if self.held + count < capacity:
+        if self.held + count < self.block.values.shape[3]:
             return
-        kept, past = self._needed(keeps_all), self._past or self.block.buffers
-        room = max(_LEAST_ROOM, 0 if self.window and not keeps_all else kept // 2)
-        block = self._empty((*leading, kept + count + room, features))
-        for buffer, values in zip(block.buffers, past):
-            buffer[:, :, :kept] = values[:, :, self.held - kept : self.held]
-        self.block, self.held, self._past = block, kept, ()
+        held, past, self._past = self.held, self._past or self.block.buffers, ()
+        self.allocate(self._needed(keeps_all), count, keeps_all or not self.window)
+        for buffer, values in zip(self.block.buffers, past):
+            buffer[:, :, : self.held] = values[:, :, held - self.held : held]
+
+    def _own(self, length: int) -> int:
+        """How many of the latest positions are a sequence's own, if it has `length`."""
+        return length
+
+    def can_drop(self, length: int, count: int) -> bool:
+        """Whether a sequence of `length` could go on without its last `count` positions."""
+        return self._own(length) - count >= min(length - count, (self.window or length + 1) - 1)
+
+    def row(self, at: int, length: int, dropped: int) -> Tensor:
+        return self.block.values[:, at, :, self.held - self._own(length) : self.held - dropped]
+
+    def put(self, at: int, row: Tensor) -> None:
+        start = self.held - row.shape[2]
+        if start > 0:
+            # A mask hides these, and would not hide a NaN.
+            self.block.values[:, at, :, :start] = 0
+        self.block.values[:, at, :, max(start, 0) : self.held] = row[:, :, max(-start, 0) :]
 
 
 class Window(Full):
@@ -132,12 +157,23 @@ class Window(Full):
     def _needed(self, keeps_all: bool) -> int:
         return self.held if keeps_all else min(self.held, self.window - 1)
 
+    def _own(self, length: int) -> int:
+        # A sequence may have joined a batch with no more than it needs.
+        return min(length, self._needed(self.block.values.shape[1] == 1))
+
+
+class Past(NamedTuple):
+    """Views of one sequence's state after `length` positions, one for each group of layers."""
+
+    length: int
+    rows: list[Tensor]
+
 
 class State:
-    """Every layer's state, for a batch of sequences of one length."""
+    """Every layer's state, for the first `batch` of its rows. Shorter sequences start later."""
 
     def __init__(self, specs: Sequence[Spec], batch: int, like: Tensor) -> None:
-        self.specs, self.batch, self.length = specs, batch, 0
+        self.specs, self.batch, self.rows, self.length = specs, batch, batch, 0
         places: dict[Spec, list[int]] = {}
         for at, spec in enumerate(specs):
             places.setdefault(spec, []).append(at)
@@ -184,8 +220,38 @@ class State:
         for group in self._growing():
             group.held += count
 
-    def fork(self) -> Self:
-        """A copy that goes on by itself."""
-        twin = copy.copy(self)
-        twin.groups = [group.fork() for group in self.groups]
+    def trim(self, length: int) -> None:
+        """Forgets the positions after `length`, where `can_trim` allows that."""
+        self.advance(length - self.length)
+
+    def can_trim(self, length: int, shorter: int) -> bool:
+        """Whether a sequence of `length` can go on from its first `shorter` positions."""
+        return all(group.can_drop(length, length - shorter) for group in self.groups)
+
+    def past(self, row: int, length: int, shorter: int) -> Past:
+        """The state after the first `shorter` positions of a row's sequence, which has `length`."""
+        return Past(shorter, [group.row(row, length, length - shorter) for group in self.groups])
+
+    def put(self, row: int, past: Past) -> None:
+        """Copies a sequence that is no longer than this state into a row."""
+        for group, values in zip(self.groups, past.rows):
+            group.put(row, values)
+
+    def fork(self, pasts: Sequence[Past], rows: int = 1) -> Self:
+        """A state like this one, whose first rows go on by themselves from `pasts`."""
+        twin = type(self)(self.specs, rows, self.groups[0].block.values)
+        twin.batch, twin.length = len(pasts), max(past.length for past in pasts)
+        for group, *parts in zip(twin.groups, *(past.rows for past in pasts)):
+            if isinstance(group, Full):
+                group.allocate(max(part.shape[2] for part in parts), 0, not group.window)
+        for row, past in enumerate(pasts):
+            twin.put(row, past)
         return twin
+
+
+def most_bytes(spec: Spec, length: int, run: int) -> int:
+    """What one tensor of a sequence's state can take, if a step adds at most `run` positions."""
+    if isinstance(spec, RecurrentSpec):
+        return 2 * math.prod(spec.shape) * ITEMSIZE[spec.dtype]
+    positions = min(length, spec.window + run) if spec.window else length + length // 2
+    return (positions + _LEAST_ROOM) * spec.heads * spec.features * ITEMSIZE[spec.dtype]

@@ -20,7 +20,7 @@ def step_shapes(given: Sequence[Tensor], state: State, count: int) -> Shapes:
     return (
         *(tuple(tensor.shape) for tensor in given),
         *((length,) for length in state.lengths(count)),
-        *(tuple(group.block.buffers[0].shape) for group in state.groups),
+        *((state.batch, *group.block.values.shape[2:]) for group in state.groups),
     )
 
 

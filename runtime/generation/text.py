@@ -40,7 +40,8 @@ class Text:
             import tokenizers
         except ImportError:
             raise ArtifactError("text needs the tokenizers package; pip install it") from None
-        self._tokenizer = tokenizers.Tokenizer.from_str(document["tokenizer"])
+        self.tokenizer_json = document["tokenizer"]
+        self._tokenizer = tokenizers.Tokenizer.from_str(self.tokenizer_json)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = document.get("split_special_tokens", False)
@@ -54,25 +55,45 @@ class Text:
     def is_for_chat(self) -> bool:
         return self._template is not None
 
-    def _chat(self, messages: Messages) -> str:
+    def take_variables(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Takes the chat template's variables out of a call's options."""
+        return chat.take_variables(self._template, options) if self.is_for_chat else {}
+
+    def _chat(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         if not self.is_for_chat:
             raise ArgumentError("the model has no chat template; give it text, not messages")
         messages = list(map(chat.normalised, messages))
         for token in self._control_tokens:
-            if json.dumps(token)[1:-1] in json.dumps(messages):
+            if json.dumps(token)[1:-1] in json.dumps([messages, variables]):
                 raise ArgumentError(
                     f"a message holds the control token {token!r}, which this tokenizer would "
                     "sanitize; take it out, or give the tokens from its apply_chat_template"
                 )
-        return chat.rendered(self._template, messages, self._specials)
+        return chat.rendered(self._template, messages, {**self._specials, **variables})
 
-    def encode(self, prompt: str | Messages) -> list[int]:
+    def encode(
+        self, prompt: str | Messages, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """Text is continued as it is, and messages are answered."""
-        text = prompt if isinstance(prompt, str) else self._chat(prompt)
+        text = prompt if isinstance(prompt, str) else self._chat(prompt, variables or {})
         try:
             return self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids
         except TypeError:
             raise ArgumentError("the prompt is not valid Unicode; save it as UTF-8") from None
+
+    def ends_with(self, strings: Sequence[str], tokens: list[int]) -> bool:
+        """Whether the last token completes one of `strings`, as transformers asks."""
+        # Each token has a byte at least, and the first may lose its space.
+        tail = tokens[-max(len(x.encode(errors="replace")) for x in strings) - 2 :]
+        before, after = (self._tokenizer.decode(x, False) for x in (tail[:-1], tail))
+        # The last token may have completed a character.
+        old = len(before.rstrip("\ufffd"))
+        return any(x in after[max(old - len(x) + 1, 0) :] for x in strings)
+
+    def spelling(self, token: int) -> str:
+        """A token's text by itself, with any space that it starts with."""
+        alone, twice = (self._tokenizer.decode([token] * n, False) for n in (1, 2))
+        return twice[len(alone) :] if twice.startswith(alone) else alone
 
     def _is_shown(self, token: int) -> bool:
         return token not in self._skipped and self._tokenizer.id_to_token(token) is not None

@@ -113,7 +113,7 @@ def with_saved(name, saved, is_loaded=False):
     original, generator = compiled(name)
     model = copy.deepcopy(original)
     vars(model.generation_config).update(saved)
-    generator._generation |= describing.describe(model, generator._layout)
+    generator._generation |= describing.describe(model, generator._generation["cache"])
     return model, pickle.loads(pickle.dumps(generator)) if is_loaded else generator
 
 
@@ -213,12 +213,14 @@ def draw(seed):
         given |= {"num_return_sequences": 2} if chance.random() < 0.2 else {}
     elif rows == 1 and chance.random() < 0.2:
         given["prompt_lookup_num_tokens"] = 3
+    elif chance.random() < 0.3:
+        given |= {"num_beams": 3, "early_stopping": chance.choice([True, False, "never"])}
     for settings in (saved, given):
         for group, share in groups:
             settings |= {k: v for k, v in group(chance).items() if chance.random() < share}
     if chance.random() < 0.75:
         chance.choice([saved, given, given])["max_new_tokens"] = chance.randint(1, 12)
-    if {"top_h", "top_p"} & {*saved, *given}:
+    if {"top_h", "top_p", "num_beams"} & {*saved, *given}:
         # Each keeps an arbitrary part of the tokens that tie, as those that are forced together do.
         given["forced_eos_token_id"] = END
     if name != "speech":
@@ -239,16 +241,19 @@ KEPT_ON = ("max_length", "num_beams", "use_cache")
 
 
 def _ours(generator, inputs, given, seed):
-    """The tokens, and the distribution of each that was drawn, in the order of drawing."""
-    drawn, stock = [], sampling.distribution
+    """The tokens, and the distribution of each that was drawn, row by row."""
+    drawn, stock = {}, sampling.choose
 
-    def recorded(scores, settings):
-        tokens, chances = stock(scores, settings)
-        drawn.append(np.bincount(tokens, chances, len(scores)))
-        return tokens, chances
+    def recorded(scores, settings, random):
+        token = stock(scores, settings, random)
+        if settings.do_sample and settings.temperature:
+            tokens, chances = sampling.distribution(scores, settings)
+            drawn.setdefault(random, []).append(np.bincount(tokens, chances, len(scores)))
+        return token
 
-    with mock.patch.object(sampling, "distribution", recorded):
-        return generator.generate(**inputs, **given, seed=seed), drawn
+    with mock.patch.object(sampling, "choose", recorded):
+        tokens = generator.generate(**inputs, **given, seed=seed)
+    return tokens, [each for row in drawn.values() for each in row]
 
 
 def _difference(model, inputs, given, tokens, drawn, noise):

@@ -7,7 +7,6 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedModel
 
 from tvmcast.compiler.frontends.transformers import inputs, internals, positions, rope
-from tvmcast.compiler.frontends.transformers.generators import is_for_speech
 from tvmcast.runtime.errors import CaptureError
 from tvmcast.runtime.generation import speech
 from tvmcast.runtime.generation.settings import WITHOUT_EFFECT
@@ -49,6 +48,11 @@ def _forced(model: PreTrainedModel) -> list[int | None]:
     return [token for _, token in pairs]
 
 
+def is_for_speech(model: PreTrainedModel) -> bool:
+    """Whether its `generate` does what `runtime/generation/speech.py` does."""
+    return hasattr(model, "detect_language")
+
+
 def _speech(model: PreTrainedModel) -> dict[str, Any]:
     config = model.generation_config
     found = _values(config, *speech.REFUSED, *speech.CHOICES, "no_timestamps_token_id")
@@ -82,6 +86,7 @@ def describe(
         "longest_by_default": inputs.limit_of(config),
         "padding": [x for x in padding if x == "left" or not (images and images["types"])],
         "images": images,
+        "is_resumable": positions.is_resumable(model, specs),
         "rope_switches": switches,
         "rereads": is_causal and any(rope.rereads(model, switch) for switch in switches),
     }

@@ -1,5 +1,6 @@
 """Traces a model that generates text as two functions."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,11 +14,18 @@ from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.compiler.frontends.torch.capture.rehearsal import without_weights
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
-from tvmcast.compiler.frontends.transformers import images, inputs, rope, steps
+from tvmcast.compiler.frontends.transformers import (
+    describing,
+    images,
+    inputs,
+    positions,
+    rope,
+    steps,
+)
 from tvmcast.compiler.frontends.transformers.caches import Layout
 from tvmcast.compiler.frontends.transformers.steps import LOGITS_TO_KEEP
 from tvmcast.compiler.progress import Progress
-from tvmcast.runtime.errors import CaptureError
+from tvmcast.runtime.errors import CaptureError, UnsupportedOpError
 from tvmcast.runtime.execution.structure import Template, put_together
 from tvmcast.runtime.generation.state import State
 
@@ -47,12 +55,12 @@ def _causal(
 
 
 def _with_images(
-    template: Template, has_types: bool, model: PreTrainedModel, layout: Layout, /, **named: Any
+    template: Template, is_first: bool, model: PreTrainedModel, layout: Layout, /, **named: Any
 ) -> object:
     """A prompt's step. With types of tokens it is only ever the first."""
     features = [x.to(model.dtype) for x in named.pop("features")]
     named[images.ENCODED] = {"image": put_together(template, features)}
-    return _causal(model, layout, tvmcast_is_first=has_types, **named)
+    return _causal(model, layout, tvmcast_is_first=is_first, **named)
 
 
 def _decoding(model: PreTrainedModel, layout: Layout, /, **named: Any) -> object:
@@ -67,7 +75,9 @@ def _decoding(model: PreTrainedModel, layout: Layout, /, **named: Any) -> object
 
 def _require_usual_loop(model: PreTrainedModel) -> None:
     """Refuses a `generate` of the class's own, or of its repository's, which no trace would see."""
-    is_own = type(model).generate is not GenerationMixin.generate and not is_for_speech(model)
+    is_own = type(model).generate is not GenerationMixin.generate and not describing.is_for_speech(
+        model
+    )
     if is_own or "model" in getattr(model.generate, "keywords", {}):
         raise CaptureError(
             f"{type(model).__name__} cannot be compiled as a generator: it has a generate of its "
@@ -75,24 +85,19 @@ def _require_usual_loop(model: PreTrainedModel) -> None:
         )
 
 
-def is_for_speech(model: PreTrainedModel) -> bool:
-    """Whether its `generate` does what `runtime/generation/speech.py` does."""
-    return hasattr(model, "detect_language")
-
-
 def trace(
-    model: PreTrainedModel, processor: object, progress: Progress
-) -> tuple[Traced, Layout, dict[str, Any] | None]:
-    """Traces the model's `main` and `token`, and any image encoder.
+    model: PreTrainedModel, processor: object, batches: bool, progress: Progress
+) -> tuple[Traced, dict[str, Any]]:
+    """Traces the model's `main` and `token`, any image encoder, and if it `batches`, its `batch`.
 
-    Also returns what it keeps in its cache, and the `images` of its manifest.
+    Also returns the `generation` of its manifest.
     """
     _require_usual_loop(model)
     if not images.has_encoder(model):
         inputs.require_one_modality(model)
     encoder = images.trace(model, processor, progress) if images.has_encoder(model) else None
     try:
-        return *_trace(model, encoder, progress), encoder and encoder.description
+        return _trace(model, encoder, batches, progress)
     except CaptureError as error:
         if not rope.is_dynamic(model.config):
             raise
@@ -103,37 +108,49 @@ def trace(
 
 
 def _trace(
-    model: PreTrainedModel, encoder: images.Encoder | None, progress: Progress
-) -> tuple[Traced, Layout]:
+    model: PreTrainedModel, encoder: images.Encoder | None, batches: bool, progress: Progress
+) -> tuple[Traced, dict[str, Any]]:
     example, dims = inputs.example_of(model, name := model.main_input_name)
     token, is_causal = torch.ones(1, 1, dtype=torch.int64), not model.config.is_encoder_decoder
     tokens = name if is_causal else "decoder_input_ids"
     first = {name: example} | ({} if is_causal else {tokens: token})
     layout = _layout(model, first, tokens)
-    memory = State(layout.specs, 1, token)
-    memory.reserve(first[tokens].shape[1])
+    generation = describing.describe(model, layout.specs, encoder and encoder.description)
 
     def traced(body: Callable[..., object], named: dict[str, Any], dims: dict[str, Any]) -> Traced:
         function = functools.partial(body, model, layout)
         function.__self__ = model  # type: ignore[attr-defined]
         shapes = {key: x.shape for key, x in named.items() if isinstance(x, torch.Tensor)}
         shapes = {key: shape for key, shape in shapes.items() if key not in dims}
-        varying = PerTensor(dims | steps.dims_of(shapes, tokens, memory, False, PerTensor()))
-        example = steps.example_of(named, memory, named[tokens].shape[1])
+        (rows, count), memory = named[tokens].shape, State(layout.specs, len(named[tokens]), token)
+        memory.reserve(count)
+        varying = PerTensor(dims | steps.dims_of(shapes, tokens, memory, rows > 1, PerTensor()))
+        example = steps.example_of(named, memory, count)
         return Traced(function, (), example, varying, progress, smallest=2 - (not is_causal))
 
     if is_causal:
         prompt = first | {LOGITS_TO_KEEP: torch.arange(3)}
+        is_first = not generation["is_resumable"]
         if encoder:
             features = range(len(encoder.example["features"]))
             rows = {f"features[{at}]": {-2: Varying("image tokens", 5)} for at in features}
-            has_types = bool(encoder.description["types"])
-            body = functools.partial(_with_images, encoder.template, has_types)
+            is_first = is_first or bool(encoder.description["types"])
+            body = functools.partial(_with_images, encoder.template, is_first)
             main = traced(body, prompt | encoder.example, rows)
             main.functions |= encoder.functions
         else:
-            main = traced(_causal, prompt, {})
+            main = traced(functools.partial(_causal, tvmcast_is_first=is_first), prompt, {})
         step = traced(_causal, {name: token}, {})
+        if batches and "left" in generation["padding"] and positions.counts_from_zero(model):
+            takes = {
+                "attention_mask": layout.used,
+                "position_ids": positions.takes_positions(model),
+            }
+            names = (name, *filter(takes.get, takes))
+            # Without this function, sequences take turns.
+            with contextlib.suppress(CaptureError, UnsupportedOpError):
+                together = traced(_causal, {key: token.repeat(2, 1) for key in names}, {})
+                main.functions |= {} if together.state else {"batch": together.functions["main"]}
     else:
         main = traced(_decoding, first, {name: dims})
         made = [node.meta["val"] for node in main.functions["main"].captured.outputs[1:]]
@@ -148,7 +165,7 @@ def _trace(
     if main.state or step.state:
         raise CaptureError("the model keeps tensors between calls, beside its cache")
     main.functions["token"] = step.functions["main"]
-    return main, layout
+    return main, generation
 
 
 def _hint(size: int | torch.SymInt) -> int:

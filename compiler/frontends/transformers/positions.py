@@ -22,7 +22,7 @@ def _tokens(model: PreTrainedModel) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.full_like(others, pad), others
 
 
-def _takes_positions(model: PreTrainedModel) -> bool:
+def takes_positions(model: PreTrainedModel) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
@@ -47,10 +47,29 @@ def _are_close(model: PreTrainedModel, first: torch.Tensor, second: torch.Tensor
 def generates_as_it_is_called(model: PreTrainedModel) -> bool:
     """Whether a causal model's `generate` starts from the scores that a plain call gives."""
     _, tokens = _tokens(model)
-    named = {"position_ids": torch.arange(_COUNT)[None]} if _takes_positions(model) else {}
+    named = {"position_ids": torch.arange(_COUNT)[None]} if takes_positions(model) else {}
     step = model.prepare_inputs_for_generation(tokens, is_first_iteration=True, **named)
     # With dropout no two calls agree.
     return model.training or _agree(model, "logits", step, {"input_ids": tokens})
+
+
+def _after_a_prompt(model: PreTrainedModel, tokens: torch.Tensor) -> dict[str, Any]:
+    """The arguments that make a call go on from `tokens`. The cache's values are made up."""
+    step: dict[str, Any] = {
+        "cache": DynamicCache(config=model.config.get_text_config(decoder=True))
+    }
+    with torch.no_grad(), without_weights(model):
+        in_pytorch(model, input_ids=tokens, **step, use_cache=True)
+    return step | {"use_cache": True}
+
+
+def counts_from_zero(model: PreTrainedModel) -> bool:
+    """Whether a step gives the same if it is told its position, as the rows of a batch are."""
+    if model.training or not takes_positions(model):
+        return True
+    _, tokens = _tokens(model)
+    step = _after_a_prompt(model, tokens) | {"input_ids": tokens[:, :1]}
+    return _agree(model, "logits", step, step | {"position_ids": torch.tensor([[_COUNT]])})
 
 
 def is_resumable(model: PreTrainedModel, specs: Sequence[Spec]) -> bool:
@@ -58,11 +77,8 @@ def is_resumable(model: PreTrainedModel, specs: Sequence[Spec]) -> bool:
     if model.training or not any(isinstance(spec, RecurrentSpec) for spec in specs):
         return True
     tokens = torch.cat([_tokens(model)[1]] * 2, 1)
-    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-    step = {"cache": cache, "use_cache": True}
+    cache = (step := _after_a_prompt(model, tokens))["cache"]
     with torch.no_grad():
-        with without_weights(model):
-            in_pytorch(model, input_ids=tokens, **step)
         layers: list[Any] = [cache.layers[slot.layer] for slot in filled_slots(cache)]
         flags = [dict(layer.has_previous_state) for layer in layers]
         cache.reset()
@@ -89,7 +105,7 @@ def harmless_padding(model: PreTrainedModel, specs: Sequence[Spec]) -> list[str]
         return []
     if model.config.is_encoder_decoder:
         return ["right", "left"] if _ignores_left_padding(model) else ["right"]
-    if not _takes_positions(model) or any(isinstance(x, RecurrentSpec) for x in specs):
+    if not takes_positions(model) or any(isinstance(x, RecurrentSpec) for x in specs):
         return ["left"] if _ignores_left_padding(model) else []
     # A window counts padding too.
     return ["left"] if any(windows_of(specs)) else ["left", "inside"]

@@ -174,7 +174,7 @@ def test_a_step_takes_its_length_as_a_scalar_under_stock_tvm_too():
 
 def test_its_functions_and_a_tied_embedding_share_one_copy_of_the_weights(chat):
     manifest = tvmcast.load(chat[1]).manifest
-    assert list(manifest["other_functions"]) == ["token"]
+    assert list(manifest["other_functions"]) == ["batch", "token"]
     stored = manifest["sections"]["weights"]["size"]
     assert stored < 4 * chat[0].num_parameters() + 4 * WORDS * 32
 
@@ -218,7 +218,7 @@ def test_sampling_follows_transformers_distribution(options):
         ([[1.5]], {}, "expected integers"),
         ([[1], [2, 3]], {}, "rows differ"),
         ([[WORDS]], {}, "out of range"),
-        ([[3]], {"num_beams": 2}, "cannot apply num_beams=2"),
+        ([[3]], {"token_healing": True}, "cannot apply token_healing=True"),
         ([[3]], {"beams": 2}, "unknown setting 'beams'"),
         ([[3]], {"top_p": 2}, "top_p: expected a number from 0 to 1"),
         ([[3]], {"attention_mask": [[0]]}, "a token in every row"),
@@ -234,8 +234,8 @@ def test_the_command_takes_any_setting(chat, capsys):
     command = ["generate", str(chat[1]), "w5", "--raw", "--max-new-tokens", "1", "--set"]
     assert main([*command, "forced_eos_token_id=37"]) == 0
     assert capsys.readouterr().out.split() == ["w37"]
-    assert main([*command, "num_beams=2"]) == 1
-    assert "num_beams=1" in capsys.readouterr().err
+    assert main([*command, "token_healing=true"]) == 1
+    assert "token_healing=False" in capsys.readouterr().err
 
 
 def test_generation_ends_at_the_models_limit(chat):

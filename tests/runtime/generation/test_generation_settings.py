@@ -42,8 +42,10 @@ def test_random_settings_give_transformers_tokens_in_the_other_models():
 
 def test_every_field_of_a_generation_config_has_one_fate():
     fields = {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
+    ours = """seed presence_penalty frequency_penalty json_schema logprobs cache_prompt drafts
+    tokenizer"""
     fates = [*settings.APPLIED, *settings.REFUSED, *settings.WITHOUT_EFFECT]
-    assert sorted(fates) == sorted([*fields, "seed"])
+    assert sorted(fates) == sorted([*fields, *ours.split()])
 
 
 def test_a_field_of_a_later_transformers_is_refused_until_turned_off(monkeypatch):
@@ -60,13 +62,14 @@ def test_a_field_of_a_later_transformers_is_refused_until_turned_off(monkeypatch
 
 
 ON = {
-    "num_beams": 4,
+    "num_beam_groups": 2,
+    "low_memory": True,
+    "output_attentions": True,
+    "output_hidden_states": True,
     "penalty_alpha": 0.6,
     "token_healing": True,
     "is_assistant": True,
     "use_mtp": True,
-    "return_dict_in_generate": True,
-    "stop_strings": ["\n"],
     "constraints": [object()],
     "force_words_ids": [[3]],
     "dola_layers": "high",
@@ -80,17 +83,19 @@ ON = {
 @pytest.mark.parametrize("name", settings.REFUSED)
 def test_a_refusal_names_the_argument_that_turns_the_setting_off(name):
     model, generator = with_saved("yarn", {})
-    expected = model.generate(torch.tensor(PROMPT), max_new_tokens=3).tolist()
+    # Some matter only with these.
+    given = {"max_new_tokens": 3, "num_beams": 2, "return_dict_in_generate": True}
+    expected = model.generate(torch.tensor(PROMPT), **given).sequences.tolist()
     with pytest.raises(ArgumentError, match=f"cannot apply {name}="):
-        generator.generate(PROMPT, **{name: ON[name]})
+        generator.generate(PROMPT, **given, **{name: ON[name]})
     _, loaded = with_saved("yarn", {name: ON[name]}, is_loaded=True)
     with pytest.raises(ArgumentError, match=f"cannot apply {name}=") as refusal:
-        loaded.generate(PROMPT)
+        loaded.generate(PROMPT, **given)
     advice = eval(f"dict({re.search('pass (.*?), or set', str(refusal.value))[1]})")
-    assert loaded.generate(PROMPT, max_new_tokens=3, **advice).tolist() == expected
+    assert loaded.generate(PROMPT, **given, **advice).sequences.tolist() == expected
 
 
-@pytest.mark.parametrize("name", settings.APPLIED)
+@pytest.mark.parametrize("name", [x for x in settings.APPLIED if x != "stop_strings"])
 def test_a_setting_of_the_wrong_type_is_refused(name):
     with pytest.raises(ArgumentError, match=f"^{name}: expected .* got 'false'$"):
         settings.resolve({}, {name: "false"})
@@ -158,7 +163,7 @@ def test_longrope_switches_its_table_where_transformers_does():
 
 
 def test_a_prompt_that_is_read_in_runs_has_one_rotary_table(monkeypatch):
-    monkeypatch.setattr("tvmcast.runtime.generation.runner._RUN", 4)
+    monkeypatch.setattr("tvmcast.runtime.generation.generator.RUN", 4)
     model, generator = with_saved("longrope that rereads", {})
     ids = torch.tensor([PROMPT[0] * 4])
     torch.testing.assert_close(generator(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
@@ -219,6 +224,16 @@ def test_an_older_artifacts_opening_tokens_are_kept(name, prompt, opening, monke
     monkeypatch.setattr(generator, "_generation", new["generation"])
     tokens = generator.generate(prompt)[0].tolist()
     assert len(tokens) > len(opening) and all(map(list.__contains__, opening, tokens))
+
+
+def test_an_older_artifacts_beams_lack_their_penalty_and_are_refused(monkeypatch):
+    _, generator = with_saved("yarn", {"num_beams": 2})
+    old = {key: x for key, x in generator._generation.items() if key != "is_resumable"}
+    new = migrations.migrated({"format_version": 2, "generation": old}, {})
+    monkeypatch.setattr(generator, "_generation", new["generation"])
+    with pytest.raises(ArgumentError, match="also pass length_penalty"):
+        generator.generate(PROMPT)
+    assert generator.generate(PROMPT, num_beams=1, max_new_tokens=1).shape == (1, 6)
 
 
 def test_a_generator_that_takes_audio_too_is_refused():

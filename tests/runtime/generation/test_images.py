@@ -14,7 +14,7 @@ from models import pretrained
 
 import tvmcast
 from tvmcast.runtime.errors import ArgumentError, CaptureError
-from tvmcast.runtime.generation import runner
+from tvmcast.runtime.generation import engine
 
 pytestmark = [
     pytest.mark.filterwarnings("error::tvmcast.FallbackWarning"),
@@ -81,7 +81,7 @@ def test_an_artifact_gives_eagers_tokens_for_any_number_of_images(family, saved,
     given = prompts(family, 3)
     assert_same(chat(**given).logits, seeded(family)(**given).logits, slack=10)
     # Runs of a long prompt then end inside an image.
-    monkeypatch.setattr(runner, "_RUN", 5)
+    monkeypatch.setattr(engine, "RUN", 5)
     assert_same_tokens(chat, family, 3, 1)
 
 

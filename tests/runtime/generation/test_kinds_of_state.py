@@ -3,7 +3,6 @@
 import copy
 import functools
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,7 +10,6 @@ from checks import assert_same, graphs_needed, in_sweep, slow
 from generators import CAUSAL, assert_same_tokens, prompts, seeded
 
 import tvmcast
-from tvmcast.runtime.generation.state import KeysSpec, RecurrentSpec, State
 
 pytestmark = pytest.mark.filterwarnings("error::tvmcast.FallbackWarning")
 LONGROPE = {
@@ -104,17 +102,12 @@ def test_a_recurrent_state_on_the_gpu(schedule_for, toolchain):
     assert_same_tokens(generator, eager, **prompts(2, 5, 1), max_new_tokens=4)
 
 
-def test_a_fork_goes_on_by_itself():
-    specs = [KeysSpec(1, 2, "float32", 0), RecurrentSpec((3,), "float32")]
-    state = State(specs, 1, np.empty(0))
-    state.reserve(2)
-    state.buffers[0][:, :, :2] = 7
-    state.advance(2)
-    twin = state.fork()
-    twin.buffers[1][...] = 1
-    twin.advance(1)
-    assert (state.lengths(0), twin.lengths(0)) == ([2], [3])
-    assert (twin.buffers[0][:, :, :2] == 7).all() and not state.buffers[1].any()
+@slow
+def test_a_model_that_cannot_go_on_from_its_state_reads_a_prompt_whole():
+    eager = seeded(transformers.MambaConfig(**CAUSAL, state_size=8))
+    generator = tvmcast.compile(eager)
+    for sizes in [(1, 530), (2, 5, 1)]:
+        assert_same_tokens(generator, eager, **prompts(*sizes))
 
 
 def test_longrope_switches_its_table_with_no_fallback():

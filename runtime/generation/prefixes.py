@@ -1,0 +1,65 @@
+"""Keeps the state of sequences that have ended, for prompts that start as they did."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+
+from tvmcast.runtime.generation.sequence import Sequence
+
+_MOST_KEPT, _SHORTEST = 16, 16
+_TEMPLATES_TAIL = 8
+"""A chat's next turn may lack this many of the last tokens of this one's prompt."""
+
+
+def _common(first: Sequence, second: list[int]) -> int:
+    differences = itertools.compress(itertools.count(), map(operator.ne, first.tokens, second))
+    return min(next(differences, len(second)), first.length)
+
+
+def _can_trim(sequence: Sequence, length: int) -> bool:
+    return sequence.state is not None and sequence.state.can_trim(sequence.length, length)
+
+
+class Prefixes:
+    def __init__(self, most_bytes: Callable[[int], int]) -> None:
+        self._most_bytes = functools.lru_cache(2 * _MOST_KEPT)(most_bytes)
+        self.kept: list[Sequence] = []
+        """The one that was used last comes last."""
+
+    def fit(self, room: int) -> None:
+        """Drops those that were used longest ago, until the rest take at most `room` bytes."""
+        while self.kept and sum(self._most_bytes(entry.length) for entry in self.kept) > room:
+            del self.kept[0]
+
+    def keep(self, sequence: Sequence) -> None:
+        """Keeps a copy of its state, or the state itself if no other sequence has a row in it."""
+        if not sequence.state or sequence.length < _SHORTEST:
+            return
+        entry = Sequence(sequence.tokens[: sequence.length])
+        entry.state, entry.length, entry.row = sequence.state, sequence.length, sequence.row
+        if sequence.state.rows > 1 or sequence.checkpoints:
+            entry.go_on_from(entry, entry.length)
+
+        def is_inside(old: Sequence) -> bool:
+            return _common(old, entry.tokens) == old.length and _can_trim(entry, old.length)
+
+        self.kept = [*itertools.filterfalse(is_inside, self.kept), entry][-_MOST_KEPT:]
+
+    def resume(self, sequence: Sequence, running: Iterable[Sequence], trims: bool) -> None:
+        """Starts a sequence from the longest prefix of it that has been read.
+
+        Unless every state `trims`, it also plans where to keep copies of its own.
+        """
+        # A recurrent layer would not take one token for a prompt's.
+        wanted = sequence.tokens[:-2]
+        common = {other: _common(other, wanted) for other in (*running, *self.kept)}
+        usable = (x for x, length in common.items() if length >= _SHORTEST and _can_trim(x, length))
+        if best := max(usable, key=common.__getitem__, default=None):
+            sequence.go_on_from(best, common[best])
+            sequence.reused = min(sequence.length, sequence.prompt)
+            self.kept.sort(key=lambda entry: entry is best)
+        if not trims:
+            for length in max(common.values(), default=0), len(sequence.tokens) - _TEMPLATES_TAIL:
+                if length >= max([sequence.length, *sequence.checkpoints]) + _SHORTEST:
+                    sequence.checkpoints.append(length)
