@@ -6,13 +6,14 @@ import os
 import statistics
 import sys
 import time
-import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tvmcast
+from tvmcast.cli.conversing import chat, generate, serve
+from tvmcast.cli.printing import printable
 from tvmcast.runtime.artifact import cache
 from tvmcast.runtime.errors import ArgumentError, TargetError, TvmcastError
 from tvmcast.runtime.execution.plan import TensorSpec
@@ -23,7 +24,6 @@ Report = dict[str, Any]
 _INPUTS_HELP = "a .npy, .npz or .safetensors file, or NAME=FILE.npy"
 _SET_HELP = "any other setting, such as num_beams=1, or bad_words_ids=null to turn one off"
 _BENCH_SECONDS, _FEWEST_RUNS = 2.0, 5
-_NEW_TOKENS = 256
 
 
 def _protect_inputs(options: Options, tensors: Sequence[str], *others: str | Path | None) -> None:
@@ -110,11 +110,9 @@ def _given_inputs(manifest: Report, arguments: Sequence[str]) -> list[Any]:
     return [named[name] for name in names]
 
 
-def _loaded(path: Path, generates: bool = False) -> Any:
-    model = tvmcast.load(path)
-    if ("generation" in model.manifest) is not generates:
-        use = "does not generate text; use run" if generates else "generates text; use generate"
-        raise ArgumentError(f"{path} {use}")
+def _loaded(path: Path) -> Any:
+    if "generation" in (model := tvmcast.load(path)).manifest:
+        raise ArgumentError(f"{path} generates text; use generate")
     return model
 
 
@@ -124,27 +122,6 @@ def _setting(text: str) -> tuple[str, object]:
         return name, json.loads(value)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected NAME=JSON, got {text!r}") from None
-
-
-def _generate(options: Options) -> Report:
-    """continue a prompt, or answer it if the model has a chat template"""
-    generator, prompt = _loaded(options.artifact, generates=True), options.prompt
-    given = {
-        k: v
-        for k in ("temperature", "top_k", "top_p", "seed")
-        if (v := getattr(options, k)) is not None
-    }
-    settings = {**given, "do_sample": True} if given else {}
-    if options.system or (generator._text.is_for_chat and not options.raw):
-        roles = [("system", options.system)] * bool(options.system) + [("user", prompt)]
-        prompt = [{"role": role, "content": content} for role, content in roles]
-    settings |= {"max_new_tokens": options.max_new_tokens, **dict(options.set)}
-    pieces = generator.stream(prompt, **settings)
-    if options.json:
-        return {"text": "".join(pieces)}
-    for piece in pieces:
-        print(_printable(piece, also="\n\t"), end="", flush=True)
-    return {}
 
 
 def _run(options: Options) -> Report:
@@ -294,7 +271,7 @@ def _parser() -> argparse.ArgumentParser:
         ).add_argument
         sub.set_defaults(run=run)
         add("--json", action="store_true", help="print the report as JSON")
-        if run in (_run, _generate, _inspect, _bench, _bundle):
+        if run in (_run, generate, chat, serve, _inspect, _bench, _bundle):
             add("artifact", type=Path)
         if run in (_run, _bench):
             add("inputs", nargs="*", metavar="INPUT", help=_INPUTS_HELP)
@@ -324,14 +301,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--precision", default="float16")
     add("--start", type=Path, help="a policy file, in place of --target and --precision")
     command(_run)("-o", "--output", type=Path, help="a .npy, .npz or .safetensors file")
-    add = command(_generate)
+    for run in (chat, generate):
+        add = command(run)
+        add("--max-new-tokens", type=_positive, default=1024 if run is chat else 256)
+        add("--system", help="a system message, for a chat model")
+        for flag, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("seed", int)):
+            add(f"--{flag}", type=kind, help="turns sampling on")
+        add(
+            "--set", type=_setting, action="append", default=[], metavar="NAME=JSON", help=_SET_HELP
+        )
     add("prompt")
-    add("--max-new-tokens", type=_positive, default=_NEW_TOKENS)
-    add("--system", help="a system message, for a chat model")
     add("--raw", action="store_true", help="continue the prompt, with no chat template")
-    for flag, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("seed", int)):
-        add(f"--{flag}", type=kind, help="turns sampling on")
-    add("--set", type=_setting, action="append", default=[], metavar="NAME=JSON", help=_SET_HELP)
+    add = command(serve)
+    add("--host", default="127.0.0.1", help="any but loopback needs an API key, or --no-api-key")
+    add("--port", type=int, default=8000, help="0 takes any that is free")
+    add(
+        "--api-key", help="what clients must send. TVMCAST_API_KEY keeps it out of the process list"
+    )
+    add("--no-api-key", action="store_true", help="serve anyone who can reach the port")
+    add("--name", help="the model's name in replies. The default is the file's")
+    add("--memory-budget", type=_positive, metavar="BYTES", help="for the state of all sequences")
+    add("--threads", type=_positive)
     command(_inspect)
     add = command(_bench)
     add("--runs", type=_positive)
@@ -354,15 +344,7 @@ def _as_text(value: object) -> str:
         return f"[{', '.join(map(_as_text, value))}]"
     if isinstance(value, bool) or value is None:
         return {True: "yes", False: "no", None: "none"}[value]
-    return _printable(str(value))
-
-
-def _printable(text: str, also: str = "") -> str:
-    """Escapes control characters, which steer a terminal, and surrogates, which cannot print."""
-    return "".join(
-        repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in also else c
-        for c in text
-    )
+    return printable(str(value))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -378,7 +360,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (TvmcastError, OSError) as error:
         if os.environ.get("TVMCAST_TRACEBACK"):
             raise
-        print("tvmcast: error:", _printable(str(error), also="\n\t"), file=sys.stderr)
+        print("tvmcast: error:", printable(str(error), also="\n\t"), file=sys.stderr)
         return 1
     lines = (f"{key}: {_as_text(value)}" for key, value in report.items() if value != [])
     print(json.dumps(report, indent=2) if options.json else "\n".join(lines))
