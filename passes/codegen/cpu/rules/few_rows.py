@@ -24,7 +24,7 @@ from tvmcast.passes.codegen.cpu.rules.gemm_parts import (
     weights,
 )
 from tvmcast.passes.codegen.cpu.tile import Tile
-from tvmcast.passes.ir.graph import Node
+from tvmcast.passes.ir.graph import Node, topological
 from tvmcast.passes.transforms.codes import GROUP, QUAD
 from tvmcast.passes.transforms.experts import operands_of, routes_of
 from tvmcast.runtime.core.dtypes import ITEMSIZE
@@ -55,10 +55,10 @@ class _Task:
         self.a, self.panels, *self.grid = operands_of(anchor)
         self.rows, self.width = estimate(self.a.shape[1]), estimate(self.panels.shape[3])
         self.depth = self.a.shape[2] * self.a.shape[3]
-        matrix = batch
+        self.matrix = batch
         for ids in routes_of(anchor):
-            matrix = kernel.index(kernel.value(ids, (batch,)), self.panels.shape[0])
-        self.firsts = [(matrix * self.panels.shape[1] + at) * self.depth for at in numbers]
+            self.matrix = kernel.index(kernel.value(ids, (batch,)), self.panels.shape[0])
+        self.firsts = [(self.matrix * self.panels.shape[1] + at) * self.depth for at in numbers]
         """The row of weights at which each of its panels starts."""
         self.unit = GROUP // QUAD if _is_in_groups(anchor) else 1
         """The rows of weights in one step."""
@@ -78,6 +78,8 @@ class _Task:
         if self.unit == 1:
             return [[weights(kernel, self.anchor, start)(kernel.size(at)) for at in columns]]
         group = kernel.size(row // self.unit)
+        for at in range(0, self.width, CACHE_LINE // ITEMSIZE[self.grid[0].dtype]):
+            kernel.buffers[self.grid[0]].prefetch(group * self.width + (at + lead // self.unit))
         by_column = (
             int8_dots.in_group(kernel, self.panels, self.grid[0], group, at) for at in columns
         )
@@ -98,6 +100,16 @@ class _Task:
         place = self.kernel.size(member * self.rows * self.width)
         first.add_spilled(self.sums, place)
         first.spill(self.sums, place)
+
+    def prefetch_epilogue(self, panel: Size) -> None:
+        """Prefetches a panel's scales and biases, which come from memory as its weights do."""
+        kernel, columns = self.kernel, self.anchor.shape[2]
+        for x in topological([kernel.root], stop=[self.anchor]):
+            is_stack = x.shape == (self.panels.shape[0], columns)
+            if x.op == "input" and (is_stack or x.numel == columns):
+                start = kernel.size((self.matrix if is_stack else 0) * columns + panel * self.width)
+                for at in range(0, self.width, CACHE_LINE // ITEMSIZE[x.dtype]):
+                    kernel.buffers[x].prefetch(start + at)
 
     def multiply(self) -> None:
         kernel, together, steps = self.kernel, len(self.firsts), self.a.shape[3] // self.unit
@@ -155,6 +167,8 @@ def schedule(kernel: Kernel, anchor: Node, work: Size) -> None:
         # Past the last panel, a task reads that one again and stores nothing.
         numbers = [minimum(first + member * tasks, count - 1) for member in range(together)]
         job = _Task(kernel, anchor, batch, numbers)
+        for number in numbers:
+            job.prefetch_epilogue(number)
         job.multiply()
         with kernel.each(together) as member, kernel.each(rows) as row:
             panel = kernel.size(first + member * tasks)
