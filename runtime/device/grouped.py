@@ -1,4 +1,4 @@
-"""`torch._grouped_mm` as an op that can be traced in any dtype. PyTorch's takes only bfloat16."""
+"""`grouped_mm` as an op that can be traced in any dtype. PyTorch traces only bfloat16."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tvmcast.runtime.errors import ArgumentError
+from tvmcast.runtime.torch_compat import stock_grouped_mm
 
 
 @torch.library.custom_op("tvmcast::grouped_mm", mutates_args=(), device_types="cpu")
 def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    return torch._grouped_mm(left, right, offsets).contiguous()
+    return stock_grouped_mm(left, right, offsets).contiguous()
 
 
 @_grouped_mm.register_fake
@@ -56,5 +57,5 @@ def grouped_mm(
     return _grouped_mm(left, right, offs)
 
 
-TRACEABLE: dict[object, Callable[..., Tensor]] = {torch._grouped_mm: grouped_mm}
+TRACEABLE: dict[object, Callable[..., Tensor]] = {stock_grouped_mm: grouped_mm}
 """What a trace calls in place of PyTorch's functions."""

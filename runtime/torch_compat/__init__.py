@@ -14,6 +14,9 @@ import torch
 from tvmcast.runtime.core import versions
 
 with versions.private_names("torch"):
+    # What `functional.grouped_mm` calls, and so what a trace sees of it.
+    from torch import _grouped_mm as stock_grouped_mm
+
     # Every op's type, and the flattening of nested arguments that export and Dynamo use.
     from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
     from torch.utils import _pytree as pytree
@@ -41,6 +44,7 @@ versions.require("torch", torch, CHECKED)
 versions.require("torch", torch.ops.aten.add.Tensor, "_schema _op_dk _handle.redispatch_boxed")
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBase", "pytree"]
+__all__ += ["stock_grouped_mm"]
 
 INTERNAL_PACKAGES = ("torch._", "torch.fx.")
 """Packages whose objects hold only caches, and never a model's state."""
