@@ -228,7 +228,10 @@ def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
 
 def estimate(size: Size) -> int:
     """A stand-in for `size` in cost models, which must choose before it is known."""
-    return evaluate(size, defaultdict(lambda: 64))
+    if (usual := evaluate(size, defaultdict(lambda: 64))) > 0 or isinstance(size, int):
+        return usual
+    # Strided convolutions leave nothing of 64 samples of sound, so such an input is far longer.
+    return longer if (longer := evaluate(size, defaultdict(lambda: 1 << 16))) > 0 else usual
 
 
 def _is_natural(atom: Atom) -> bool:

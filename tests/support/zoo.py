@@ -167,6 +167,7 @@ def main():
     transformers.logging.set_verbosity_error()
     # Imported once here, and not in each child.
     importlib.import_module("tvmcast.compiler.frontends.transformers.extending")
+    importlib.import_module("transformers.models.llama.modeling_llama")
     done = {k for k, x in _kept().items() if x.outcome == WHOLE or not options.failed}
     for name in options.families or [name for name in FAMILIES if name not in done]:
         start, result = time.perf_counter(), examine_apart(name, options.seconds)
