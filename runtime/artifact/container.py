@@ -3,6 +3,7 @@
 docs/artifacts.md has the layout.
 """
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -133,7 +134,11 @@ def read(path: Path) -> Contents:
     with path.open("rb") as file:
         if not (size := os.fstat(file.fileno()).st_size):
             raise ArtifactError("it is empty")
-        pages = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        # Streaming weights through 4 KiB pages spends much of its time on TLB misses.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        pages = memoryview(memory)
 
         def read_to(stop: int) -> None:
             wanted = pages[file.tell() : stop]
