@@ -7,11 +7,12 @@ import pytest
 import torch
 import zoo
 import zoo_models
+from checks import in_sweep
 
 import tvmcast
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "lfm2", "modernbert", "FluxTransformer2DModel"])
+@pytest.mark.parametrize("name", ["nemotron_h", "wav2vec2", in_sweep("AutoencoderKL")])
 def test_a_family_compiles_whole_and_gives_eagers_results(name):
     assert zoo.examine(name) == zoo.Result(zoo.WHOLE)
 
@@ -24,7 +25,7 @@ def test_every_family_is_tiny_and_runs_in_eager(no_grad):
         assert results[0].std() > 0.01, name
 
 
-@pytest.mark.parametrize("name", ["gemma2", "bert", "vit"])
+@pytest.mark.parametrize("name", ["llama", "bert", "vit"])
 def test_a_small_error_in_one_layer_is_seen(name):
     def with_error(model):
         layer = [x for x in model.modules() if isinstance(x, torch.nn.Linear)][2]
@@ -44,7 +45,9 @@ def test_a_fallback_is_given_with_its_reason():
 
     result = zoo.examine("vit", with_branch)
     assert result.outcome == zoo.PIECES
-    assert "| `vit` | Runs in pieces | ViTForImageClassification.forward: " in zoo.page({"vit": result})
+    assert "| `vit` | Runs in pieces | ViTForImageClassification.forward: " in zoo.page(
+        {"vit": result}
+    )
 
 
 @pytest.mark.parametrize(

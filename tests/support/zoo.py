@@ -120,8 +120,9 @@ def page(results):
         "Each is a tiny model with seeded weights, from "
         + " or ".join(f"{library} {version}" for library, version in versions.items())
         + ". It runs in float32 on",
-        "one row, and on three longer rows with padding or larger images. Every output is compared with eager",
-        f"PyTorch's. For a model that generates, those are {_NEW_TOKENS} greedy tokens and their logits.",
+        "one row, and on three longer rows with padding or larger images. Every output is compared",
+        f"with eager PyTorch's. For a model that generates, those are {_NEW_TOKENS} greedy tokens "
+        "and their logits.",
         "",
         "## Compiled whole",
         "",
@@ -138,7 +139,8 @@ def page(results):
             "",
             "## The others",
             "",
-            "A model that [runs in pieces](optimize.md#when-it-is-not-one-graph) gives eager's results too.",
+            "A model that [runs in pieces](optimize.md#when-it-is-not-one-graph) "
+            "gives eager's results too.",
             "",
             "| Family | Result | Why |",
             "|---|---|---|",

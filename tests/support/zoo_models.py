@@ -64,6 +64,9 @@ _LIMITS = {
 }
 """By a setting's name, the most that it may be. The first pattern that matches counts."""
 
+_NOT_ALWAYS_DERIVED = ("num_key_value_heads", "head_dim", "pad_token_id")
+"""Any other setting whose default is None is left for the class to work out."""
+
 _RESNET = {"model_type": "resnet", "embedding_size": 16, "hidden_sizes": [WIDTH] * 4}
 _RESNET |= {"depths": [1] * 4, "out_indices": [4]}
 _ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
@@ -125,14 +128,8 @@ def shrunk(config, overrides):
                 overrides = overrides | {name: shrunk(inner, given)}
         elif name.endswith("layer_types") and value and len(value) == layers:
             settings[name] = list(dict.fromkeys(value))
-        # Most settings with no default are worked out from the others.
-        elif field.default is not None or name in (
-            "num_key_value_heads",
-            "head_dim",
-            "pad_token_id",
-        ):
-            if value is not None:
-                settings[name] = _limited(name, value)
+        elif value is not None and (field.default is not None or name in _NOT_ALWAYS_DERIVED):
+            settings[name] = _limited(name, value)
     if kinds := [name for name in settings if name.endswith("layer_types")]:
         settings["num_hidden_layers"] = count = max(2, *(len(settings[name]) for name in kinds))
         settings |= {name: (settings[name] * count)[:count] for name in kinds}
