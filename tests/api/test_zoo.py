@@ -12,7 +12,7 @@ from checks import in_sweep
 import tvmcast
 
 
-@pytest.mark.parametrize("name", ["nemotron_h", "wav2vec2", in_sweep("AutoencoderKL")])
+@pytest.mark.parametrize("name", ["mamba", "wav2vec2", in_sweep("AutoencoderKL")])
 def test_a_family_compiles_whole_and_gives_eagers_results(name):
     assert zoo.examine(name) == zoo.Result(zoo.WHOLE)
 
