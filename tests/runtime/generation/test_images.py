@@ -45,6 +45,7 @@ def assert_same_tokens(fast, family, *counts, **options):
     ["qwen2_5_vl", *map(in_sweep, ["idefics3", "paligemma", *OTHERS, *ONLY_OPTIMIZE])],
 )
 def test_optimize_gives_eagers_tokens_alone_and_in_a_padded_batch(family):
+    tvmcast.metrics(reset=True)
     fast = tvmcast.optimize(seeded(family))
     assert_same_tokens(fast, family, 1)
     assert_same_tokens(fast, family, 2, 0, 1)
