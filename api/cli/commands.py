@@ -3,9 +3,7 @@
 import argparse
 import json
 import os
-import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,7 +21,6 @@ Options = argparse.Namespace
 Report = dict[str, Any]
 _INPUTS_HELP = "a .npy, .npz or .safetensors file, or NAME=FILE.npy"
 _SET_HELP = "any other setting, such as num_beams=1, or bad_words_ids=null to turn one off"
-_BENCH_SECONDS, _FEWEST_RUNS = 2.0, 5
 
 
 def _protect_inputs(options: Options, tensors: Sequence[str], *others: str | Path | None) -> None:
@@ -171,38 +168,18 @@ def _inspect(options: Options) -> Report:
 
 
 def _bench(options: Options) -> Report:
-    """time an artifact, on the given inputs or else on ones of its example's sizes"""
-    import numpy as np
-
-    from tvmcast.runtime.core.symbolic import evaluate
-    from tvmcast.runtime.execution import arrays
+    """time an artifact, on the given inputs or else on made-up ones"""
+    from tvmcast.cli import bench, tensor_files
 
     tvmcast.set_num_threads(options.threads)
-    model = _loaded(options.artifact)
-    if given := options.inputs + options.input:
-        inputs = _given_inputs(model.manifest, given)
+    model, given = tvmcast.load(options.artifact), options.inputs + options.input
+    if "generation" in model.manifest:
+        unnamed, named = tensor_files.read(given)
+        report = bench.generation(model, [*unnamed, *named.values()], options.runs)
     else:
-        specs, sizes = _specs(model.manifest, "inputs"), model.manifest["example_sizes"]
-        inputs = [
-            arrays.Array(
-                np.ones([evaluate(n, sizes) for n in shape], arrays.numpy_dtype(dtype)), dtype
-            )
-            for _, shape, dtype in specs
-        ]
-    model._run(inputs)
-    times, end = list[float](), time.perf_counter() + _BENCH_SECONDS
-    while len(times) < (options.runs or _FEWEST_RUNS) or (
-        not options.runs and time.perf_counter() < end
-    ):
-        start = time.perf_counter()
-        model._run(inputs)
-        times.append(1e3 * (time.perf_counter() - start))
-    return {
-        "median_ms": round(statistics.median(times), 4),
-        "fastest_ms": round(min(times), 4),
-        "runs": len(times),
-        "threads": tvmcast.get_num_threads(),
-    }
+        inputs = _given_inputs(model.manifest, given) if given else None
+        report = bench.calls(model, inputs, options.runs)
+    return report | {"threads": tvmcast.get_num_threads()}
 
 
 def _bundle(options: Options) -> Report:

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tvmcast._compile import is_onnx
-from tvmcast.cli import tensor_files
+from tvmcast.cli import sentence_models, tensor_files
 from tvmcast.compiler.frontends.torch import widened
 from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
-from tvmcast.compiler.frontends.transformers import is_pretrained
+from tvmcast.compiler.frontends.transformers import is_pretrained, is_sentence_model
 from tvmcast.runtime.core import capacity
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
@@ -104,6 +104,7 @@ def _pretrained(name: str, revision: str | None) -> torch.nn.Module:
 
 def folders_of(model: object) -> list[Path]:
     """The folder that a transformers model was loaded from, if any, in the hub's cache or not."""
+    model = getattr(model, "transformers_model", None) if is_sentence_model(model) else model
     if not is_pretrained(model) or not (name := getattr(model, "name_or_path", "")):
         return []
     if Path(name).is_dir():
@@ -118,7 +119,7 @@ def folders_of(model: object) -> list[Path]:
 
 def require_room(model: Any, precision: str | None, output: Path) -> None:
     """Raises at once if a transformers model's matrices alone would not fit the memory or disk."""
-    if is_pretrained(model):
+    if is_pretrained(model) or is_sentence_model(model):
         weights = sum(x.numel() for x in model.parameters() if x.ndim > 1)
         # A policy, which has no one precision, may give any weight the fewest bits.
         nbytes = weights * _BITS[precision or "int4"] // 8
@@ -132,10 +133,12 @@ def files_named(text: str) -> list[str]:
     return [text, module, f"{module.replace('.', '/')}.py"]
 
 
-def _imported(text: str, revision: str | None) -> Any:
+def _imported(text: str, revision: str | None, takes_text: bool) -> Any:
     module, _, attribute = text.rpartition(":")
     if not module or Path(text).is_dir():
-        return _pretrained(text, revision)
+        is_repository = Path(text).is_dir() or re.fullmatch(_HUB_NAME, text)
+        found = sentence_models.find(text, revision) if takes_text and is_repository else None
+        return _pretrained(text, revision) if found is None else found
     is_file = module.endswith(".py")
     sys.path.insert(0, str(Path(module).parent if is_file else Path.cwd()))
     try:
@@ -193,13 +196,17 @@ def find(
         if dynamic:
             raise ArgumentError("--dynamic: an ONNX file says what varies; fix a size with --size")
         return Source(Path(text), *(arguments(inputs) if inputs else ()))
-    found = _exported(Path(text)) if text.lower().endswith(".pt2") else _imported(text, revision)
+    if text.lower().endswith(".pt2"):
+        found = _exported(Path(text))
+    else:
+        found = _imported(text, revision, takes_text=not (inputs or dynamic))
     if isinstance(found, tuple) and not 2 <= len(found) <= len(Source._fields):
         raise ArgumentError(f"{text}: expected (model, args[, kwargs[, dynamic_shapes]])")
     source = Source(*found) if isinstance(found, tuple) else Source(found)
+    needs_no_example = is_pretrained(source.model) or is_sentence_model(source.model)
     if inputs:
         source = Source(source.model, *arguments(inputs), source.dynamic_shapes)
-    elif source.args is None and (dynamic or not is_pretrained(source.model)):
+    elif source.args is None and (dynamic or not needs_no_example):
         if not (examples := getattr(source.model, "example_inputs", None)):
             raise ArgumentError(f"{text} comes with no example arguments; give them with --input")
         source = Source(source.model, *examples)

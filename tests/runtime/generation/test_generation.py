@@ -253,7 +253,9 @@ def test_text_and_chat_from_the_command_line_and_a_bundle(chat, capsys, tmp_path
     assert main(command) == 0 and capsys.readouterr().out == expected(1, 7, 8, 2) + "\n"
     assert main([*command, "--raw", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"text": expected(7, 8)}
-    assert main(["bench", str(chat[1])]) == 1 and "use generate" in capsys.readouterr().err
+    assert main(["run", str(chat[1])]) == 1 and "use generate" in capsys.readouterr().err
+    assert main(["bench", str(chat[1]), "--runs", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens_per_second"] > 0
     assert main(["bundle", str(chat[1]), "-o", str(tmp_path / "bundle")]) == 0
     script = f"""
         import sys
