@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -12,6 +13,10 @@ from typing import Any
 import timing
 import torch
 from models import Case, relative_error
+
+# OpenVINO's converter and NNCF report their use to Intel unless they are told not to.
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+os.environ.setdefault("NNCF_CI", "1")
 
 Forward = Callable[..., Any]
 _TRANSFORMER_KINDS = {"dinov2": "vit", "vit": "vit", "whisper": "bart", "gpt2": "gpt2"}
