@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from tvmcast._load import _opened
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
-from tvmcast.compiler.frontends.transformers import generators, inputs, scales, texts
+from tvmcast.compiler.frontends.transformers import audio, generators, inputs, scales, texts
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.artifact.container import Chunks
@@ -57,5 +57,6 @@ def compile_pretrained(
         policy = scales.with_scales(policy, model, traced.functions["main"].lowered.graph)
     generator = build(traced, policy, kind=CompiledGenerator)
     generator._tokenizer, reason = (None, text) if isinstance(text, str) else (text, None)
-    generator._generation = generation | {"why_no_text": reason}
+    features = audio.describe(model, processor)
+    generator._generation = generation | {"why_no_text": reason, "audio": features}
     return generator

@@ -15,7 +15,7 @@ from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.profile import Profile
-from tvmcast.runtime.generation import chat, prompts, results, speech
+from tvmcast.runtime.generation import audio, chat, prompts, results, speech
 from tvmcast.runtime.generation.answers import Answer, Request
 from tvmcast.runtime.generation.decoding import Decoder, Row
 from tvmcast.runtime.generation.engine import Engine, Job
@@ -190,6 +190,8 @@ class Generator(Model):
             request.close()
             raise
         return _closing(request, self._text.chunks(before, tokens) if _texts(inputs) else tokens)
+
+    transcribe = audio.transcribe
 
     def profile(self, inputs: Any) -> Profile:  # type: ignore[override]
         """The median time of each kernel, in the steps that follow this prompt."""
