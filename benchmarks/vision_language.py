@@ -51,11 +51,13 @@ def measure(model: Any, precision: str, folder: Path, options: argparse.Namespac
     given, found = prompt(processor, options.photograph, not options.one_tile), {}
     # Every engine writes as many tokens, so that the times compare.
     settings = {"max_new_tokens": NEW, "min_new_tokens": NEW}
-    described = {name: x.generate(**given, **settings) for name, x in engines.items()}
+    calls = {name: functools.partial(x.generate, **given) for name, x in engines.items()}
+    calls["artifact"] = functools.partial(calls["artifact"], cache_prompt=False, drafts=False)
+    described = {name: generate(**settings) for name, generate in calls.items()}
     whole = {**given, "input_ids": described["eager"], "attention_mask": None}
     expected = model(**whole, logits_to_keep=NEW + 1).logits[0, :-1]
-    runs = [functools.partial(x.generate, **given, **settings) for x in engines.values()]
-    runs += [functools.partial(x.generate, **given, max_new_tokens=1) for x in engines.values()]
+    runs = [functools.partial(generate, **settings) for generate in calls.values()]
+    runs += [functools.partial(generate, max_new_tokens=1) for generate in calls.values()]
     times = timing.in_turns(runs, options.rounds)
     for name, total, first in zip(engines, times, times[len(engines) :]):
         found[name] = {
