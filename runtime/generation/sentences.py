@@ -242,7 +242,7 @@ class Reranker(SentenceModel):
             raise ArgumentError(
                 f"rank needs one score for a pair, not {scores.shape[1]}; use predict"
             )
-        found = [
+        found: list[dict[str, Any]] = [
             {"corpus_id": at, "score": score} | ({"text": text} if return_documents else {})
             for at, (score, text) in enumerate(zip(scores.tolist(), documents))
         ]

@@ -24,7 +24,7 @@ def _described(extractor: Any) -> dict[str, Any] | None:
         for taps in np.asarray(extractor.mel_filters).T
     ]
     saved = {name: getattr(extractor, name) for name in _FIELDS} | {"filters": filters}
-    noise = np.random.default_rng(0).normal(0, 0.1, saved["n_samples"] // 2).astype(np.float32)
+    noise = np.random.default_rng(0).normal(0, 0.1, extractor.n_samples // 2).astype(np.float32)
     extractor = copy.copy(extractor)
     extractor.dither = 0.0
     theirs = extractor(noise, sampling_rate=saved["sampling_rate"])["input_features"][0]
