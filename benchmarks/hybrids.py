@@ -1,9 +1,9 @@
 """Seeded models of 300M weights with recurrent layers, against our own Llama, interleaved."""
 
 import argparse
-import functools
 import statistics
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +59,11 @@ def loaded(name: str, precision: str, folder: Path) -> Any:
 
 def seconds(generator: Any) -> dict[str, float]:
     """Those of the prompt, and of a new token after it."""
+    start = time.perf_counter()
     tokens = generator.stream(TOKENS, max_new_tokens=NEW + 1, **PLAIN)
-    first, *others = (timing.seconds(functools.partial(next, tokens)) for _ in range(NEW + 1))
-    return {"prompt": first, "token": statistics.median(others)}
+    first, *others = times = [time.perf_counter() for _ in tokens]
+    steps = (after - before for before, after in zip(times, others))
+    return {"prompt": first - start, "token": statistics.median(steps)}
 
 
 @torch.no_grad()

@@ -112,6 +112,11 @@ CASES = {
     "a decay for each key": recurrence(5, 7, 21, (7, 1), delta=True),
     "a decay for each element": recurrence(5, 7, 21, (1, 21), keys_last=True, rates=True),
     "triangular systems": (lambda: solve_triangular, (3, 9, 9), (2, 1, 9, 21)),
+    "short steps": (
+        lambda: lambda x, y: x[:, 1::2] * y[:, 3::4] + y[:, :225:3],
+        (3, 150),
+        (3, 300),
+    ),
     "generic": (lambda: lambda x: x.permute(2, 0, 1).flip(1).cumsum(2).topk(3), (5, 17, 33)),
 }
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 import transformers
-from checks import assert_same, graphs_needed, in_sweep, kernels, on_host
+from checks import assert_same, check, graphs_needed, in_sweep, kernels, on_host
 from torch import randn
 from torch.export import Dim
 from transformers.models.qwen3_5 import modeling_qwen3_5
@@ -137,6 +137,16 @@ def test_no_policy_rounds_the_state(no_grad):
     policy = tvmcast.Policy.default("cuda", "bfloat16", level="O2")
     compiled = tvmcast.compile(model, given, precision=policy)
     assert_same(compiled(*given), last_state(*given))
+
+
+def test_a_nan_reaches_only_later_steps_of_its_own_head(no_grad):
+    def outputs(x, value, gate):
+        rule = modeling_qwen3_5.torch_recurrent_gated_delta_rule
+        return rule(x, x, value, gate * 30, -gate, None, True, True)
+
+    model, x, value = make("qwen3_5_text"), randn(2, 11, 2, 4), randn(2, 11, 2, 5)
+    x[0, 3, 0, 1], value[1, 10, 1, 2], model.forward = torch.nan, torch.nan, outputs
+    check(model, x, value, -torch.rand(2, 11, 2))
 
 
 class Counted(torch.overrides.TorchFunctionMode):

@@ -37,6 +37,8 @@ _NEGLIGIBLE = 2.0**-80
 
 
 class _Chunks:
+    """Writes the loops above. The steps that fill out the last chunk change nothing."""
+
     def __init__(self, kernel: Kernel, keys: int, strips: int) -> None:
         self.kernel, self.given, self.keys = kernel, Operands(*kernel.root.args), keys
         self.strips, self.length = strips, kernel.machine.tile_rows(_STRIP)
@@ -81,6 +83,7 @@ class _Chunks:
         return self.decays.load(i * _TABLE + j + 1)
 
     def _scores(self, rows: Buffer, diagonal: bool) -> Buffer:
+        """At [i, j], row i's product with an earlier key j, times the decay between them."""
         kernel, lanes = self.kernel, self.kernel.lanes
         scores = kernel.scratch("float32", self.length * self.length)
         for i in range(not diagonal, self.length):
@@ -125,6 +128,7 @@ class _Chunks:
         return kernel.vector_at(start, self.given.value.shape[3], whole=self.is_whole)
 
     def _strip(self, strip: Value, scores: Buffer, key_scores: Buffer | None) -> None:
+        """Takes a strip of the state through the chunk. Only the delta rule has `key_scores`."""
         kernel, given, lanes = self.kernel, self.given, self.kernel.lanes
         self.updates = kernel.scratch("float32", self.length * _STRIP * lanes)
         tile = key_scores and self._read(self.key_rows, strip)
@@ -157,12 +161,8 @@ class _Chunks:
 
     def _move_state(self, inwards: bool) -> None:
         """Reads or writes the state in squares, which are transposed if it has its keys last."""
-        kernel, lanes, keys_last = (
-            self.kernel,
-            self.kernel.lanes,
-            self.kernel.root.attrs["keys_last"],
-        )
-        *_, height, width = kernel.root.shape
+        kernel, lanes = self.kernel, self.kernel.lanes
+        (*_, height, width), keys_last = kernel.root.shape, kernel.root.attrs["keys_last"]
         turned = kernel.transpose if keys_last else list
         with (
             kernel.rolled(self.strips * _STRIP) as vector,
@@ -172,10 +172,8 @@ class _Chunks:
             places = [self._place(strip, block * lanes + at, offset) for at in range(lanes)]
             corner = kernel.size(block * lanes), self.start + kernel.size(vector * lanes)
             top, left = corner[::-1] if keys_last else corner
-            rows = [
-                kernel.index((top + n).at_most(kernel.size(height - 1)), height)
-                for n in range(lanes)
-            ]
+            last = kernel.size(height - 1)
+            rows = [kernel.index((top + n).at_most(last), height) for n in range(lanes)]
             with kernel.vector_at(left, width, whole=self.is_whole and not keys_last) as column:
                 indices = [(self.row, self.head, row, column) for row in rows]
                 if inwards:
