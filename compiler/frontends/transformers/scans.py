@@ -124,9 +124,9 @@ def _replacement(value: object) -> _Replacement | None:
     hook = _hook(value)
     if type(hook) is not types.FunctionType or hook.__code__ is not _STOCK.__code__:
         return None
-    kernel, reference = _closure(hook)["func_name"], inspect.unwrap(hook)
+    kernel, reference = _closure(hook)["func_name"], vars(hook)["__wrapped__"]
     forms = [form for form in FORMS if kernel in form.kernels.split()]
-    is_stock = reference is hook.__wrapped__ and is_trusted(reference.__code__.co_filename)
+    is_stock = reference is inspect.unwrap(hook) and is_trusted(reference.__code__.co_filename)
     return _Replacement(value, reference, forms) if forms and is_stock else None
 
 

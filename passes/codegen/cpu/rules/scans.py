@@ -156,8 +156,8 @@ class _Chunks:
             for j in range(self.length):
                 key = self.key_rows.load(kernel.size(at) + j * self.pitch)
                 totals = [kernel.fma(key, updates[j, v], x) for v, x in enumerate(totals)]
-            for place, total in zip(places, totals):
-                self.state.store(place, total)
+            for position, total in zip(places, totals):
+                self.state.store(position, total)
 
     def _move_state(self, inwards: bool) -> None:
         """Reads or writes the state in squares, which are transposed if it has its keys last."""
@@ -231,8 +231,8 @@ def schedule(kernel: Kernel) -> None:
     given = Operands(*kernel.root.args)
     keys, (_, steps, _, values) = given.key.shape[3], given.value.shape
     has_one_decay = not given.rates and given.decay.shape[3:] == (1, 1)
-    fits = isinstance(keys, int) and 1 < keys <= _MOST_KEYS and values != 1
-    if has_one_decay and fits and steps != 1:
+    is_chunked = has_one_decay and steps != 1 and values != 1
+    if is_chunked and isinstance(keys, int) and 1 < keys <= _MOST_KEYS:
         width = _STRIP * kernel.lanes
         parts = -(-estimate(values) * keys // _MOST_HELD)
         _Chunks(kernel, keys, -(-estimate(values) // (parts * width))).emit()
