@@ -107,6 +107,8 @@ CASES = {
     "gru": (lambda: nn.GRU(5, 19), (6, 3, 5)),
     "scan in chunks": recurrence(19, 21, 37, keys_last=True),
     "delta rule in chunks": recurrence(19, 131, 150, delta=True),
+    "a scan of half a strip": recurrence(6, 8, 16, keys_last=True),
+    "the delta rule on a strip and a half": recurrence(6, 8, 48, delta=True),
     "one step of a scan": recurrence(1, 37, 6, keys_last=True),
     "one step of the delta rule": recurrence(1, 21, 48, delta=True),
     "a decay for each key": recurrence(5, 7, 21, (7, 1), delta=True),

@@ -185,10 +185,12 @@ class Loops(Code):
             yield self.index(step, extent)
 
     @contextlib.contextmanager
-    def vector_at(self, start: Value, extent: Size, whole: bool = False) -> Iterator[Size]:
+    def vector_at(
+        self, start: Value, extent: Size, whole: bool = False, may_be_outside: bool = False
+    ) -> Iterator[Size]:
         """The vector index from `start`, masked at `extent` unless it is known to be `whole`."""
         mask = None
-        if not whole and not divides(self.lanes, extent) and extent != 1:
+        if not whole and (may_be_outside or not divides(self.lanes, extent)) and extent != 1:
             left = (self.size(extent) - start).at_most(self.lanes).convert("int32")
             mask = self.ramp(self.constant(0, "int32"), self.lanes) < left
         with self.masked(mask):

@@ -123,9 +123,9 @@ class _Chunks:
         return self.updates.load((i * _STRIP + vector) * self.kernel.lanes, self.kernel.lanes)
 
     def _column(self, strip: Value, vector: int) -> AbstractContextManager[Size]:
-        kernel = self.kernel
+        kernel, values = self.kernel, self.given.value.shape[3]
         start = self.start + (strip * _STRIP + vector) * kernel.lanes
-        return kernel.vector_at(start, self.given.value.shape[3], whole=self.is_whole)
+        return kernel.vector_at(start, values, self.is_whole, may_be_outside=True)
 
     def _strip(self, strip: Value, scores: Buffer, key_scores: Buffer | None) -> None:
         """Takes a strip of the state through the chunk. Only the delta rule has `key_scores`."""
@@ -174,7 +174,8 @@ class _Chunks:
             top, left = corner[::-1] if keys_last else corner
             last = kernel.size(height - 1)
             rows = [kernel.index((top + n).at_most(last), height) for n in range(lanes)]
-            with kernel.vector_at(left, width, whole=self.is_whole and not keys_last) as column:
+            is_whole = self.is_whole and not keys_last
+            with kernel.vector_at(left, width, is_whole, may_be_outside=not keys_last) as column:
                 indices = [(self.row, self.head, row, column) for row in rows]
                 if inwards:
                     square = [kernel.value(self.given.state, at).spread(lanes) for at in indices]
