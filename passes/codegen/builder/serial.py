@@ -1,4 +1,4 @@
-"""The steps of scans, scatters, substitutions and recurrent cells that one thread takes in order."""
+"""The steps of scans, scatters, solves and recurrent cells that one thread takes in order."""
 
 from collections.abc import Callable
 
