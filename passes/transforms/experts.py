@@ -13,7 +13,7 @@ from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.ops import apply
 from tvmcast.passes.transforms import contraction
-from tvmcast.runtime.core.symbolic import Size, minimum
+from tvmcast.runtime.core.symbolic import Shape, Size, minimum
 
 
 def operands_of(product: Node) -> tuple[Node, ...]:
@@ -67,6 +67,7 @@ def routed(product: Node, ids: Node, block: int, may_stream: bool) -> Node:
     """
     (a, *right), columns, flat = product.args, product.shape[-1], ops.reshape(ids, [ids.numel])
     experts, depths = right[0].shape[0], a.shape[2:]
+    leading: Shape
     if may_stream and are_few(ids, experts):
         leading, routes = (ids.numel, 1), [flat]
     else:
