@@ -16,7 +16,7 @@ from tvmcast.passes.ir.graph import Graph, Node, topological
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import estimate, product
 
-STRIP_BYTES = 32 << 20
+STRIP_BYTES = 16 << 20
 
 
 class _Rows(NamedTuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import ctypes
 import re
 import shutil
 from collections.abc import Iterator
@@ -45,9 +46,15 @@ def free_memory() -> int:
 
 
 def require_memory(nbytes: int, purpose: str) -> None:
-    """Linux grants memory that it lacks, and kills the process once that is written."""
+    """Gives freed memory back to the system, and raises if `nbytes` still do not fit.
+
+    Linux grants memory that it lacks, and kills the process once that is written.
+    """
     if nbytes < _NOT_WORTH_ASKING:
         return
+    # glibc keeps what a trace has freed, which would count as in use.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
     try:
         free, owner = min(_rooms())
     except (OSError, ValueError):
