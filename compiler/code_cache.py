@@ -76,7 +76,7 @@ def _restored(found: Contents) -> Executable:
     )
     prepare = Function(Plan.from_json(found.manifest["prepare"]), host, entry="prepare")
     plan, spans = Plan.from_json(found.manifest["main"]), found.manifest["spans"]
-    return Executable(prepare, Function(plan, main), spans)
+    return Executable(prepare, Function(plan, main), spans=spans)
 
 
 def cached(

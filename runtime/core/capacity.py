@@ -1,8 +1,8 @@
 """Raises before work starts that the memory or the disk has no room for."""
 
 import contextlib
-import os
 import ctypes
+import os
 import re
 import shutil
 from collections.abc import Iterator

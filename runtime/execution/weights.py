@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from tvmcast.runtime.core.capacity import require_memory
@@ -102,7 +102,7 @@ class Executable:
 
     prepare: Function
     main: Function
-    spans: Sequence[Sequence[int]] = ()
+    spans: Sequence[Sequence[int]] = field(default=(), kw_only=True)
     """If `prepare` works in strips: the first fields of a `Span` for each input and output."""
 
     def loaded(self) -> Self:
