@@ -20,6 +20,8 @@ from tvmcast.runtime.core.origin import Origin, users_line
 from tvmcast.runtime.core.trials import Trial, trade_off
 from tvmcast.runtime.errors import PolicyError, PolicyWarning
 
+KV_CACHE = "kv_cache"
+"""What an override calls the storing of a generator's keys and values."""
 FORMAT_VERSION = 2
 INTEGER_TIERS = ("int8", "int4")
 _TIER_RULES = (*INTEGER_TIERS, "fp16")
@@ -183,6 +185,11 @@ class Policy:
     def _guards(self) -> bool:
         return self.checks_overflow and self.dtype == "float16"
 
+    @property
+    def _keeps_keys_wide(self) -> bool:
+        rules = [rule for pattern, rule in self.overrides if _matches(pattern, Origin(KV_CACHE))]
+        return rules[-1:] == ["fp32"]
+
     def _promoting(self, reasons: Mapping[str, str], rule: str = "fp32") -> Policy:
         return replace(self.override(**{rule: reasons}), reasons={**self.reasons, **reasons})
 
@@ -199,7 +206,7 @@ class Policy:
         return rule, f"on the {rule} list" if origin.op in self.rules else f"{rule} unless listed"
 
     def _report_unmatched(self, origins: Iterable[Origin]) -> None:
-        seen = {Origin(origin.op, origin.module) for origin in origins}
+        seen = {Origin(KV_CACHE), *(Origin(origin.op, origin.module) for origin in origins)}
         for pattern, _ in self.overrides:
             if not any(_matches(pattern, origin) for origin in seen):
                 names = (name for origin in seen for name in _names(origin))

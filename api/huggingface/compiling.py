@@ -51,7 +51,7 @@ def compile_pretrained(
         traced.arguments = dataclasses.replace(traced.arguments, defaults=defaults)
         return build(traced, policy)
     text = texts.saved_with(model) if processor is None else texts.of_processor(processor)
-    traced, generation = generators.trace(model, processor, is_for_cpu, progress)
+    traced, generation = generators.trace(model, processor, policy, is_for_cpu, progress)
     if policy and policy._has_integers and not (policy.scales or model.config.is_encoder_decoder):
         progress.start("measuring channels")
         policy = scales.with_scales(policy, model, traced.functions["main"].lowered.graph)

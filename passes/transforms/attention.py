@@ -23,6 +23,20 @@ def has_few_queries(attention: Node) -> bool:
     return at_most(attention.shape[1], 2)
 
 
+def skipping_hidden_keys(graph: Graph) -> Graph:
+    """Marks attention over a generator's state, where a hidden key is padding or has been read.
+
+    Any other kernel must look at such keys, as a NaN among them reaches the result.
+    """
+
+    def mark(node: Node, args: tuple[Node, ...]) -> Node:
+        node = node.with_args(*args)
+        is_attention = node.op == "attention"
+        return replace(node, attrs={**node.attrs, "over_state": True}) if is_attention else node
+
+    return graph.map(mark)
+
+
 def expand_softmax(x: Node, axis: int) -> Node:
     exponentials = ops.apply("exp", ops.sub(x, ops.reduce("maximum", x, [axis])))
     return ops.div(exponentials, ops.reduce("add", exponentials, [axis]))

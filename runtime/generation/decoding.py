@@ -11,14 +11,14 @@ import numpy as np
 from tvmcast.runtime.errors import ArgumentError, CheckError
 from tvmcast.runtime.generation import processing, sampling
 from tvmcast.runtime.generation.answers import Answer
-from tvmcast.runtime.generation.drafts import Drafts
+from tvmcast.runtime.generation.drafts import SHORTEST_RUN, Drafts
 from tvmcast.runtime.generation.images import Placed
 from tvmcast.runtime.generation.prompts import Prompt
 from tvmcast.runtime.generation.schemas import Schema
 from tvmcast.runtime.generation.sequence import Sequence
 from tvmcast.runtime.generation.settings import Settings
 
-_USUAL_NEW_TOKENS, _USUAL_DRAFTS = 20, 8
+_USUAL_NEW_TOKENS = 20
 Steps = Iterator[list[Sequence]]
 
 
@@ -151,7 +151,7 @@ class Decoder:
     ) -> Steps:
         settings, sequence, process = self.settings, self.row.sequence(), self._processor()
         if settings.drafts and not self.row.opening:
-            most = settings.prompt_lookup_num_tokens or _USUAL_DRAFTS
+            most = settings.prompt_lookup_num_tokens or SHORTEST_RUN
             sequence.drafts = Drafts(most, len(sequence.tokens) + int(self._room) - 1)
         tokens = yield from self._begin(sequence)
         answer.before, answer.reused = list(tokens), sequence.reused

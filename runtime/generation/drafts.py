@@ -3,6 +3,9 @@
 import itertools
 import operator
 
+SHORTEST_RUN = 10
+"""Fewer tokens in a step take the attention kernel of one token. A prompt's runs are no shorter,
+so that its scores do not depend on where it is cut."""
 _KEY, _LONGEST_MATCH = 3, 12
 
 
@@ -11,7 +14,8 @@ class Drafts:
 
     def __init__(self, most: int, longest: int) -> None:
         """It guesses `most` tokens at a time, and none past the `longest` sequence."""
-        self._most, self._longest, self._shortest_match = most, longest, _KEY
+        self._most, self._longest = min(most, SHORTEST_RUN - 2), longest
+        self._shortest_match = _KEY
         self._after: dict[tuple[int, ...], int] = {}
         """For each run of `_KEY` tokens, the position that last followed it."""
         self._indexed = _KEY
@@ -33,6 +37,8 @@ class Drafts:
         earlier = tokens[max(at - _LONGEST_MATCH, 0) : at]
         same = map(operator.eq, reversed(earlier), reversed(tokens))
         if (match := sum(itertools.takewhile(bool, same))) >= self._shortest_match:
-            guess = tokens[at : at + min(match, self._most, self._longest - len(tokens))]
+            count = min(match, self._most, self._longest - len(tokens))
+            # What followed may reach the end, and would then come again.
+            guess = list(itertools.islice(itertools.cycle(tokens[at : at + count]), count))
         self._last = len(tokens), guess
         return guess

@@ -5,11 +5,10 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable
 
+from tvmcast.runtime.generation.drafts import SHORTEST_RUN
 from tvmcast.runtime.generation.sequence import Sequence
 
 _MOST_KEPT, _SHORTEST = 16, 16
-_TEMPLATES_TAIL = 8
-"""A chat's next turn may lack this many of the last tokens of this one's prompt."""
 
 
 def _common(first: Sequence, second: list[int]) -> int:
@@ -51,8 +50,7 @@ class Prefixes:
 
         Unless every state `trims`, it also plans where to keep copies of its own.
         """
-        # A recurrent layer would not take one token for a prompt's.
-        wanted = sequence.tokens[:-2]
+        wanted = sequence.tokens[:-SHORTEST_RUN]
         common = {other: _common(other, wanted) for other in (*running, *self.kept)}
         usable = (x for x, length in common.items() if length >= _SHORTEST and _can_trim(x, length))
         if best := max(usable, key=common.__getitem__, default=None):
@@ -60,6 +58,7 @@ class Prefixes:
             sequence.reused = min(sequence.length, sequence.prompt)
             self.kept.sort(key=lambda entry: entry is best)
         if not trims:
-            for length in max(common.values(), default=0), len(sequence.tokens) - _TEMPLATES_TAIL:
+            # Where callers' prompts have parted, and before a chat template's last few tokens.
+            for length in max(common.values(), default=0), len(wanted):
                 if length >= max([sequence.length, *sequence.checkpoints]) + _SHORTEST:
                     sequence.checkpoints.append(length)

@@ -15,6 +15,7 @@ from tvmcast.runtime.execution.interface import Interface
 from tvmcast.runtime.execution.model import Run
 from tvmcast.runtime.execution.program import Instance
 from tvmcast.runtime.execution.structure import put_together
+from tvmcast.runtime.generation.drafts import SHORTEST_RUN
 from tvmcast.runtime.generation.sequence import Sequence
 from tvmcast.runtime.generation.state import KeysSpec, State, most_bytes, spec_from
 from tvmcast.runtime.generation.step import Step, step_shapes
@@ -102,9 +103,7 @@ class Runner:
             return end
         # A run's last position picks its rotary table, which must be that of the whole prompt.
         stop = max([start + most, *(switch + 1 for switch in self._switches if switch < end)])
-        # No run has one token, which a recurrent layer would not take for a prompt's.
-        stop = next((x for x in (*sequence.checkpoints, end) if x <= stop + 1), stop)
-        return stop
+        return next((x for x in (*sequence.checkpoints, end) if x < stop + SHORTEST_RUN), stop)
 
     def read(self, sequence: Sequence, most: int, scores_all: bool = False) -> np.ndarray:
         """Reads a run of about `most` tokens. Returns the scores after its last, or after each."""
@@ -112,7 +111,7 @@ class Runner:
         if sequence.source is not None and not start:
             first = sequence.source[None], np.array([sequence.tokens[:1]])
             scores, stop = self._step(self._main, sequence, 1, *first)[0], 1
-        elif (stop := self._end_of_run(sequence, max(most, 2))) > start:
+        elif (stop := self._end_of_run(sequence, max(most, SHORTEST_RUN))) > start:
             scores = self._run(
                 sequence, sequence.tokens[start:stop], scores_all * (stop - start) or 1
             )

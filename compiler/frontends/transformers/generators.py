@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from tvmcast.compiler.frontends.transformers import (
     describing,
     images,
     inputs,
+    narrow_keys,
     positions,
     rope,
     steps,
@@ -25,9 +27,11 @@ from tvmcast.compiler.frontends.transformers import (
 from tvmcast.compiler.frontends.transformers.caches import Layout
 from tvmcast.compiler.frontends.transformers.steps import LOGITS_TO_KEEP
 from tvmcast.compiler.progress import Progress
+from tvmcast.passes.transforms.attention import skipping_hidden_keys
 from tvmcast.runtime.errors import CaptureError, UnsupportedOpError
 from tvmcast.runtime.execution.structure import Template, put_together
 from tvmcast.runtime.generation.state import State
+from tvmcast.runtime.policy import Policy
 
 
 def _layout(model: PreTrainedModel, example: dict[str, torch.Tensor], tokens: str) -> Layout:
@@ -86,9 +90,13 @@ def _require_usual_loop(model: PreTrainedModel) -> None:
 
 
 def trace(
-    model: PreTrainedModel, processor: object, batches: bool, progress: Progress
+    model: PreTrainedModel,
+    processor: object,
+    policy: Policy | None,
+    is_for_cpu: bool,
+    progress: Progress,
 ) -> tuple[Traced, dict[str, Any]]:
-    """Traces the model's `main` and `token`, any image encoder, and if it `batches`, its `batch`.
+    """Traces the model's `main` and `token`, any image encoder, and for a CPU its `batch`.
 
     Also returns the `generation` of its manifest.
     """
@@ -97,7 +105,7 @@ def trace(
         inputs.require_one_modality(model)
     encoder = images.trace(model, processor, progress) if images.has_encoder(model) else None
     try:
-        return _trace(model, encoder, batches, progress)
+        return _trace(model, encoder, policy, is_for_cpu, progress)
     except CaptureError as error:
         if not rope.is_dynamic(model.config):
             raise
@@ -108,13 +116,19 @@ def trace(
 
 
 def _trace(
-    model: PreTrainedModel, encoder: images.Encoder | None, batches: bool, progress: Progress
+    model: PreTrainedModel,
+    encoder: images.Encoder | None,
+    policy: Policy | None,
+    is_for_cpu: bool,
+    progress: Progress,
 ) -> tuple[Traced, dict[str, Any]]:
     example, dims = inputs.example_of(model, name := model.main_input_name)
     token, is_causal = torch.ones(1, 1, dtype=torch.int64), not model.config.is_encoder_decoder
     tokens = name if is_causal else "decoder_input_ids"
     first = {name: example} | ({} if is_causal else {tokens: token})
     layout = _layout(model, first, tokens)
+    if is_for_cpu:
+        layout = layout._replace(specs=tuple(narrow_keys.narrowed(x, policy) for x in layout.specs))
     generation = describing.describe(model, layout.specs, encoder and encoder.description)
 
     def traced(body: Callable[..., object], named: dict[str, Any], dims: dict[str, Any]) -> Traced:
@@ -126,7 +140,11 @@ def _trace(
         memory.reserve(count)
         varying = PerTensor(dims | steps.dims_of(shapes, tokens, memory, rows > 1, PerTensor()))
         example = steps.example_of(named, memory, count)
-        return Traced(function, (), example, varying, progress, smallest=2 - (not is_causal))
+        found = Traced(function, (), example, varying, progress, smallest=2 - (not is_causal))
+        for key, each in found.functions.items() if is_causal else ():
+            lowered = replace(each.lowered, graph=skipping_hidden_keys(each.lowered.graph))
+            found.functions[key] = replace(each, lowered=lowered)
+        return found
 
     if is_causal:
         prompt = first | {LOGITS_TO_KEEP: torch.arange(3)}
@@ -141,7 +159,7 @@ def _trace(
         else:
             main = traced(functools.partial(_causal, tvmcast_is_first=is_first), prompt, {})
         step = traced(_causal, {name: token}, {})
-        if batches and "left" in generation["padding"] and positions.counts_from_zero(model):
+        if is_for_cpu and "left" in generation["padding"] and positions.counts_from_zero(model):
             takes = {
                 "attention_mask": layout.used,
                 "position_ids": positions.takes_positions(model),

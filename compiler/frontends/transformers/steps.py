@@ -13,6 +13,7 @@ import torch
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, SizeInput, Varying
 from tvmcast.compiler.frontends.torch.capture.reads import Reads
 from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, rehearsal
+from tvmcast.compiler.frontends.transformers import narrow_keys
 from tvmcast.compiler.frontends.transformers.caches import (
     Layout,
     filled_tensors,
@@ -59,12 +60,17 @@ class _TracedLayer(DynamicLayer):
         self._buffers, self._past, self._held = buffers, past, held
         self.is_initialized, self.is_sliding, self.sliding_window = True, bool(window), window
 
+    def _extended(self, buffer: torch.Tensor, at: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        if buffer.dtype is new.dtype:
+            return buffer.index_copy_(2, at, new)[:, :, : self._held]
+        return self._extended(buffer, at, narrow_keys.stored(new, buffer.dtype)).to(new.dtype)
+
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         count = keys.shape[2]
         positions = torch.arange(count) + self._held
         self._past, self._held, self.is_initialized = self._past + count, self._held + count, True
         self.keys, self.values = (
-            buffer.index_copy_(2, positions, new)[:, :, : self._held]
+            self._extended(buffer, positions, new)
             for buffer, new in zip(self._buffers, (keys, values))
         )
         return self.keys, self.values

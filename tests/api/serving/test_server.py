@@ -59,7 +59,7 @@ def test_a_chat_whole_and_streamed(client):
     *chunks, last = client.chat.completions.create(**given, stream=True, stream_options=usage)
     assert "".join(x.choices[0].delta.content for x in chunks) == choice.message.content
     assert [x.choices[0].finish_reason for x in chunks] == [None] * 12 + ["length"]
-    assert (last.usage.total_tokens, last.usage.prompt_tokens_details.cached_tokens) == (58, 44)
+    assert (last.usage.total_tokens, last.usage.prompt_tokens_details.cached_tokens) == (58, 36)
     assert [model.id for model in client.models.list()] == ["tiny"]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checks import assert_same, in_sweep
+from checks import assert_same, in_sweep, slow
 from generators import CAUSAL, WORDS, assert_same_tokens, prompts, seeded
 
 import tvmcast
@@ -125,8 +125,8 @@ def test_a_prefix_is_read_once(pair):
 
     count, first = reused(system + tokens(30))
     assert count == 0
-    assert reused(first + tokens(9))[0] == len(first) - 1
-    assert reused(first[:88] + [1] * 9)[0] >= 82
+    assert reused(first + tokens(12))[0] == len(first) - 1
+    assert reused(first[:88] + [1] * 12)[0] >= 80
     # A state that cannot be trimmed is kept where two callers' prompts have parted.
     assert [reused(system + [n] * 30)[0] for n in (1, 2)][1] == 60
     assert reused(first, cache_prompt=False)[0] == 0
@@ -169,6 +169,34 @@ def test_beams_are_those_of_transformers(pair, options):
     given = prompts(3, 6) | options | {"return_dict_in_generate": True, "output_scores": True}
     ours, theirs = (x.generate(**given, max_new_tokens=14) for x in (generator, model))
     assert_same(*((x.sequences, x.sequences_scores) for x in (ours, theirs)), slack=5)
+
+
+@pytest.mark.parametrize("precision", ["int8", in_sweep("int4"), in_sweep("bfloat16")])
+def test_in_a_narrow_tier_keys_have_16_bits_and_mates_and_drafts_change_nothing(precision, calls):
+    model = seeded(transformers.LlamaConfig(**CAUSAL | {"num_hidden_layers": 1, "head_dim": 16}))
+    generator, prompt = tvmcast.compile(model, precision=precision), tokens(12) * 3
+    assert {spec.dtype for spec in generator._generation["cache"]} <= {"float16", "bfloat16"}
+    # It goes on repeating itself.
+    given = DETAILS | {"max_new_tokens": 20, "sequence_bias": [[prompt[:1], 99.0]]}
+    alone = generator.generate([prompt], **given, drafts=False, cache_prompt=False).logits
+    calls.clear()
+    others = [generator.generate([prompt], **given).logits for _ in range(2)]
+    assert {("main", 1, 10), ("main", 1, 4)} <= set(calls)
+    padded = [[0] * 290 + prompt, tokens(326), [0] * 300 + tokens(26)]
+    others.append([step[:1] for step in generator.generate(padded, **given).logits])
+    for other in others:
+        np.testing.assert_allclose(other, alone, atol=0 if "int" in precision else 1e-4, rtol=0)
+
+
+@slow
+def test_keys_that_overflow_float16_raise_and_an_override_cures_it():
+    model = seeded(transformers.LlamaConfig(**CAUSAL | {"num_hidden_layers": 1}))
+    model.model.layers[0].self_attn.v_proj.weight.data *= 1e5
+    policy = tvmcast.Policy.default("llvm", "int8")
+    with pytest.raises(tvmcast.TvmcastError, match=r"override\(fp32=\['kv_cache'\]\)"):
+        tvmcast.compile(model, precision=policy).generate([[3, 4]])
+    wide = tvmcast.compile(model, precision=policy.override(fp32="kv_cache"))
+    assert wide.generate([[3, 4]], max_new_tokens=2).shape == (1, 4)
 
 
 def test_requests_wait_for_memory_or_are_refused(pair, calls):

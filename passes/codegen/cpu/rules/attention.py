@@ -30,6 +30,7 @@ from tvmcast.passes.ir.table import schedules
 from tvmcast.passes.transforms.attention import has_few_queries
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate, product, unflatten
+from tvmcast.runtime.generation.drafts import SHORTEST_RUN
 
 # The other half is for the queries and the mixed values.
 _SCORE_BLOCKS_IN_LEVEL1 = 2
@@ -328,4 +329,13 @@ def schedule(kernel: Kernel) -> None:
     tasks = (batches, heads, ceildiv(queries, vectors * kernel.lanes))
     work = product(tasks) * anchor.args[1].shape[1] * features * 2 * vectors
     with kernel.parallel(product(tasks), work) as task:
-        QueryBlock(kernel, anchor, vectors, unflatten(task, tasks)).emit()
+        at = unflatten(task, tasks)
+        if not anchor.attrs.get("over_state") or isinstance(queries, int):
+            QueryBlock(kernel, anchor, vectors, at).emit()
+            return
+        # Drafts get the very sums that their tokens would get one by one, and sooner.
+        are_drafts = kernel.size(queries) < SHORTEST_RUN
+        with kernel.when(~are_drafts):
+            QueryBlock(kernel, anchor, vectors, at).emit()
+        with kernel.when(are_drafts & kernel.size(at[2]).equals(0)), kernel.each(queries) as query:
+            few_queries.Query(kernel, anchor, (*at[:2], query)).emit()

@@ -1,7 +1,7 @@
 """Attention for a query or two, as in a step of generation, where reading the keys sets the pace.
 
 for batch, head, query:               shared by the threads; vectors run along the features
-  for block of keys:                  with a running maximum and sum
+  for block of keys:                  from the first that is not padding; with a running maximum
     for a vector's worth of keys:     one product each, transposed and summed to a vector of scores
     for vector of scores:             they become exp(scores - running maximum)
     for key:                          mixed[features] += weight * value
@@ -27,7 +27,7 @@ def _exp(x: Value) -> Value:
     return vector_math.softmax_weight(x) if x.dtype == "float32" else elementwise.apply("exp", x)
 
 
-class _Task:
+class Query:
     """One query of one head."""
 
     def __init__(self, kernel: Kernel, anchor: Node, at: tuple[Size, ...]) -> None:
@@ -94,6 +94,32 @@ class _Task:
             for at, total in sums.items():
                 self.mixed.store(at, kernel.fma(self.mixed.load(at, lanes), decay, total.get()))
 
+    def _padding(self) -> Value:
+        """How many keys are hidden at the start. Leaving them out, a row is as it is alone."""
+        kernel, attrs, lanes = self.kernel, self.anchor.attrs, self.kernel.lanes
+        if not attrs.get("over_state") or attrs["replaces"] != (False,):
+            return kernel.size(0)
+        mask, count, running = (
+            self.anchor.args[3],
+            Variable(kernel.size(0)),
+            kernel.scratch("uint8", 1),
+        )
+        for step in (lanes, 1):
+            last = kernel.size(self.keys) - step
+            running.store(0, (count.get() < last).convert("uint8"))
+            with kernel.while_set(running):
+                start = count.get()
+                with kernel.vector_at(start, self.keys, whole=True) as keys:
+                    at = keys if step > 1 else kernel.index(start, self.keys)
+                    found = kernel.mask_value(
+                        mask, (self.batch, self.head, at, self.position), "float32"
+                    )
+                is_seen = ~found.equals(-math.inf)
+                is_hidden = ~(is_seen.spread(lanes).any() if step > 1 else is_seen)
+                count.set(start + is_hidden.convert("int64") * step)
+                running.store(0, (is_hidden & (count.get() < last)).convert("uint8"))
+        return count.get()
+
     def emit(self) -> None:
         kernel, lanes, anchor = self.kernel, self.kernel.lanes, self.anchor
         scale = kernel.literal(anchor.attrs["scale"], anchor.dtype)
@@ -102,9 +128,9 @@ class _Task:
         for at in self._starts(self.value):
             self.mixed.store(at, self._filled(0))
         largest, total = Variable(self._filled(-math.inf)), Variable(self._filled(0))
-        keys = kernel.size(self.keys)
-        with kernel.loop(0, (keys + (_KEY_BLOCK - 1)) / _KEY_BLOCK) as block:
-            first, before = block * _KEY_BLOCK, largest.get()
+        keys, padding = kernel.size(self.keys), self._padding()
+        with kernel.loop(0, (keys - padding + (_KEY_BLOCK - 1)) / _KEY_BLOCK) as block:
+            first, before = padding + block * _KEY_BLOCK, largest.get()
             count = (keys - first).at_most(_KEY_BLOCK)
             vectors = (count + (lanes - 1)) / lanes
             self.score(first, vectors, largest)
@@ -128,4 +154,4 @@ def schedule(kernel: Kernel, anchor: Node) -> None:
     tasks = (batches, heads, queries)
     work = product(tasks) * anchor.args[1].shape[1] * features * 2 // kernel.lanes
     with kernel.parallel(product(tasks), work) as task:
-        _Task(kernel, anchor, unflatten(task, tasks)).emit()
+        Query(kernel, anchor, unflatten(task, tasks)).emit()
