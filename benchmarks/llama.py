@@ -79,37 +79,55 @@ def quantise(source: Path, path: Path, kind: str) -> None:
 
 
 class Llama:
-    def __init__(self, path: Path, vocabulary: int, threads: int, flash_attention: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        vocabulary: int,
+        threads: int,
+        flash_attention: bool,
+        context: int = _CONTEXT,
+        sequences: int = 1,
+    ) -> None:
         llama_cpp.llama_log_set(_QUIET, None)
         llama_cpp.llama_backend_init()
         model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_batch, options.n_ubatch = _CONTEXT, _BATCH, _BATCH
+        options.n_ctx, options.n_batch, options.n_ubatch = context * sequences, _BATCH, _BATCH
+        options.n_seq_max = sequences
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash_attention)
         self._context = llama_cpp.llama_init_from_model(model, options)
         self._batch, self._vocabulary = llama_cpp.llama_batch_init(_BATCH, 0, 1), vocabulary
 
-    def _decode(self, tokens: list[int], start: int, scored: int = 1) -> np.ndarray:
+    def decode(self, entries: list[tuple[int, int, int]], scored: int) -> np.ndarray:
+        """Reads (token, position, sequence) entries, and gives the scores after the last few."""
         batch = self._batch
-        batch.n_tokens = len(tokens)
-        for at, token in enumerate(tokens):
-            batch.token[at], batch.pos[at], batch.n_seq_id[at] = token, start + at, 1
-            batch.seq_id[at][0], batch.logits[at] = 0, at >= len(tokens) - scored
-        if not start:
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        batch.n_tokens = len(entries)
+        for at, entry in enumerate(entries):
+            batch.token[at], batch.pos[at], batch.seq_id[at][0] = entry
+            batch.n_seq_id[at], batch.logits[at] = 1, at >= len(entries) - scored
         if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama.cpp could not decode")
         logits = llama_cpp.llama_get_logits(self._context)
         return np.ctypeslib.as_array(logits, (scored, self._vocabulary))
 
+    def read(self, tokens: list[int], start: int, scored: int = 1, sequence: int = 0) -> np.ndarray:
+        """Forgets a sequence from `start` on, and reads these tokens in their place."""
+        llama_cpp.llama_memory_seq_rm(
+            llama_cpp.llama_get_memory(self._context), sequence, start, -1
+        )
+        entries = [(token, at, sequence) for at, token in enumerate(tokens, start)]
+        for first in range(0, len(entries), _BATCH):
+            scores = self.decode(entries[first : first + _BATCH], scored)
+        return scores
+
     def logits(self, prompt: list[int]) -> np.ndarray:
-        return self._decode(prompt, 0, len(prompt)).copy()
+        return self.read(prompt, 0, len(prompt)).copy()
 
     def generate(self, prompt: list[int], count: int) -> list[int]:
-        tokens = [int(self._decode(prompt, 0).argmax())]
+        tokens = [int(self.read(prompt, 0).argmax())]
         for position in range(len(prompt), len(prompt) + count - 1):
-            tokens.append(int(self._decode(tokens[-1:], position).argmax()))
+            tokens.append(int(self.read(tokens[-1:], position).argmax()))
         return tokens
