@@ -10,7 +10,7 @@ from tvmcast.compiler.frontends.torch.capture.reads import HasEffects
 from tvmcast.compiler.frontends.transformers import caches, images, steps
 from tvmcast.compiler.frontends.transformers.caches import Layout, Shadow
 from tvmcast.compiler.frontends.transformers.internals import DynamicLayer
-from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph, kind_among
+from tvmcast.compiler.jit.kinds import Kind, NotOneGraph, kind_among
 from tvmcast.compiler.jit.variants import Variant, Variants
 from tvmcast.runtime.execution.constraints import Constraints
 from tvmcast.runtime.execution.structure import put_together
@@ -127,8 +127,6 @@ def call(
     replaced = images.flatten(named)
     # Tokens' types say which of a first prompt's see each other.
     has_types = any("token_type_ids" in name for name in named)
-    if count > 1 and not has_types and images.is_causal_only_if_masked(variants.subject.module):
-        raise ForPyTorch("with no token_type_ids, its attention is causal only in a padded batch")
     if not memory.length and (layout.slots or has_types):
         named[_IS_FIRST] = True
     key: Hashable = frozenset(named), id(layout), _is_alone(batch, count, memory), count == 1

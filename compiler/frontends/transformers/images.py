@@ -91,12 +91,6 @@ def restored(result: Any, replaced: Mapping[str, ModelOutput]) -> Any:
     return result
 
 
-def is_causal_only_if_masked(model: torch.nn.Module) -> bool:
-    """Whether its attention turns bidirectional where eager skips a mask, which no trace does."""
-    config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
-    return getattr(config, "use_bidirectional_attention", None) is True
-
-
 def _takes_features(model: PreTrainedModel) -> bool:
     encode = getattr(model.base_model, "get_image_features", None)
     if encode is None or model.config.is_encoder_decoder:

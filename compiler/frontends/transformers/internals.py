@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -79,15 +80,20 @@ def whisper_languages() -> dict[str, str]:
     return TO_LANGUAGE_CODE
 
 
-@contextlib.contextmanager
-def with_every_mask() -> Iterator[None]:
+def with_every_mask() -> contextlib.AbstractContextManager[None]:
     """Makes a model build its causal mask without first asking whether it can skip it.
 
     A trace keeps every mask anyway, but only after comparing sizes, which it would then assume.
     """
-    stock = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+    return with_mask_options(lambda options: options | {"allow_is_causal_skip": False})
+
+
+@contextlib.contextmanager
+def with_mask_options(change: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
+    """Inside, this thread's masks for PyTorch's attention are built with changed options."""
+    stock, owner = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"], threading.get_ident()
     ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = lambda *args, **kwargs: stock(
-        *args, **kwargs | {"allow_is_causal_skip": False}
+        *args, **change(kwargs) if threading.get_ident() == owner else kwargs
     )
     try:
         yield

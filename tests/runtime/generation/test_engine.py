@@ -181,7 +181,7 @@ def test_in_a_narrow_tier_keys_have_16_bits_and_mates_and_drafts_change_nothing(
     alone = generator.generate([prompt], **given, drafts=False, cache_prompt=False).logits
     calls.clear()
     others = [generator.generate([prompt], **given).logits for _ in range(2)]
-    assert {("main", 1, 10), ("main", 1, 4)} <= set(calls)
+    assert {("main", 1, 10), ("main", 1, 9)} <= set(calls)
     padded = [[0] * 290 + prompt, tokens(326), [0] * 300 + tokens(26)]
     others.append([step[:1] for step in generator.generate(padded, **given).logits])
     for other in others:

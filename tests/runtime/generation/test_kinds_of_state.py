@@ -127,6 +127,13 @@ def test_other_attention_gives_transformers_tokens(build):
         assert_same_tokens(ours, eager, **prompts(2, 6, 2))
 
 
+def test_attention_that_is_causal_only_under_a_mask_is_refused():
+    config = transformers.GemmaConfig(**CAUSAL, use_bidirectional_attention=True)
+    ids = prompts(1, 5)["input_ids"]
+    with pytest.raises(tvmcast.TvmcastError, match="causal only in a padded batch"):
+        tvmcast.compile(seeded(config), (ids,), {"use_cache": False})
+
+
 class Branching(torch.nn.Module):
     def forward(self, x):
         return x.tanh() if x.sum() > 0 else x.relu()
