@@ -7,7 +7,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-newest lint bench publish bench-overheads bench-ops bench-fits bench-huggingface \
-	bench-compiles bench-onnx bench-training sweep differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
+	bench-compiles bench-memory bench-models bench-serving soak zoo \
+	bench-onnx bench-training sweep differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
 
 demo: .venv/dev
 	$(BIN)/python examples/sentence_similarity.py
@@ -42,6 +43,25 @@ bench-overheads: .venv/bench
 
 bench-compiles: .venv/dev
 	$(BIN)/python benchmarks/compile_times.py $(ARGS)
+
+bench-memory: .venv/dev
+	$(BIN)/python benchmarks/compile_memory.py $(ARGS)
+
+bench-models: .venv/bench
+	$(BIN)/python benchmarks/generation.py int8 int4 --mixture --no-optimize
+	$(BIN)/python benchmarks/hybrids.py
+	$(BIN)/python benchmarks/vision_language.py int8
+
+bench-serving: .venv/bench
+	$(BIN)/python benchmarks/conversations.py $(ARGS)
+	$(BIN)/python benchmarks/embeddings.py
+
+soak: .venv/dev
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+zoo: .venv/dev
+	$(if $(ARGS),,rm -rf build/zoo)
+	$(BIN)/python tests/support/zoo.py $(ARGS)
 
 bench-ops: .venv/dev
 	$(BIN)/python benchmarks/single_ops.py $(ARGS)

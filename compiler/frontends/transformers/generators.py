@@ -58,6 +58,14 @@ def _causal(
     return result.logits if selects or kept is None else result.logits[:, kept], []
 
 
+def _with_positions(model: PreTrainedModel, layout: Layout, /, **named: Any) -> object:
+    """A step that is told its positions, as by `generate`. Bamba's would start again at 0."""
+    count, length = named["input_ids"].shape[1], named["tvmcast_lengths"][0].shape[0]
+    return _causal(
+        model, layout, position_ids=torch.arange(count)[None] + (length - count), **named
+    )
+
+
 def _with_images(
     template: Template, is_first: bool, model: PreTrainedModel, layout: Layout, /, **named: Any
 ) -> object:
@@ -148,7 +156,8 @@ def _trace(
 
     if is_causal:
         prompt = first | {LOGITS_TO_KEEP: torch.arange(3)}
-        is_first = not generation["is_resumable"]
+        is_first, counts = not generation["is_resumable"], positions.counts_from_zero(model)
+        causal = _causal if counts or encoder or generation["only_scores"] else _with_positions
         if encoder:
             features = range(len(encoder.example["features"]))
             rows = {f"features[{at}]": {-2: Varying("image tokens", 5)} for at in features}
@@ -157,9 +166,9 @@ def _trace(
             main = traced(body, prompt | encoder.example, rows)
             main.functions |= encoder.functions
         else:
-            main = traced(functools.partial(_causal, tvmcast_is_first=is_first), prompt, {})
-        step = traced(_causal, {name: token}, {})
-        if is_for_cpu and "left" in generation["padding"] and positions.counts_from_zero(model):
+            main = traced(functools.partial(causal, tvmcast_is_first=is_first), prompt, {})
+        step = traced(causal, {name: token}, {})
+        if is_for_cpu and "left" in generation["padding"] and (counts or causal is not _causal):
             takes = {
                 "attention_mask": layout.used,
                 "position_ids": positions.takes_positions(model),
