@@ -294,6 +294,10 @@ class Code:
     def float_to_half(self, value: Value) -> Value:
         return value.convert("float16").view("uint16")
 
+    def rounded(self, value: Value) -> Value:
+        """The same float, as an operand that cannot become part of a fused multiply-add."""
+        return value
+
     def fma(self, left: Value | Number, right: Value | Number, addend: Value | Number) -> Value:
         a, b, c = self.align(left, right, addend)
         return self.intrinsic("fmuladd", a, b, c) if a.is_float else a * b + c

@@ -216,6 +216,8 @@ class Evaluator(Loops):
         if node.op == "bitcast":
             raw = elementwise.to_storage(operands[0], node.args[0].dtype)
             return elementwise.from_storage(raw.view(storage_dtype(node.dtype)), node.dtype)
+        if node.op in ("add", "sub") and node.dtype in FLOATS:
+            operands = [self.rounded(x) for x in operands]
         return elementwise.apply(node.op, *operands)
 
     def failure_word(self) -> Buffer:

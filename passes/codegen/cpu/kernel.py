@@ -139,6 +139,11 @@ class Kernel(Evaluator):
         with self.loop(0, self.opaque(self.size(extent)), estimate(extent)) as step:
             yield self.index(step, extent)
 
+    def rounded(self, value: Value) -> Value:
+        # Which products LLVM would fuse depends on the loops around them, and so on the batch.
+        is_literal = isinstance(value.expr, tirx.FloatImm)
+        return value if is_literal else self.intrinsic("arithmetic.fence", value)
+
     def store_mask(self, mask: Value, dtype: str) -> Value:
         # AVX-512 can narrow integers as it stores them. If LLVM knows that only one lane is on, it
         # stores that lane at its old width, over what follows.

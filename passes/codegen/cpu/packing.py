@@ -192,7 +192,7 @@ def _as_stored(x: Node) -> Node:
 def _pack_attention(node: Node, _: bool, machine: Machine) -> Node:
     query, key, value, *rest = node.args
     if node.op == "attention" and has_few_queries(node):
-        operands = query, _as_stored(key), _as_stored(value)
+        operands = [query, _as_stored(key), _as_stored(value)]
         return node.with_args(*map(_dense_channels, operands), *rest)
     if (
         isinstance(key.shape[1], int)
