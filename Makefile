@@ -119,6 +119,12 @@ build/aarch64: | .venv/dev
 	$(INSTALL) --no-deps --target $@ --platform manylinux_2_28_aarch64 \
 		$$($(BIN)/pip freeze | grep '^apache-tvm')
 
+# The example backend, apart from the venv, so that tests can run with it and without.
+build/opencl: examples/opencl_backend/tvmcast_opencl.py examples/opencl_backend/pyproject.toml | .venv/dev
+	rm -rf $@ $@.source && mkdir -p $@.source && cp $^ $@.source
+	$(INSTALL) --no-deps --target $@ ./$@.source pyopencl pytools siphash24 platformdirs
+	rm -r $@.source
+
 build/cuobjdump: | .venv/dev
 	$(INSTALL) --no-deps --target $@ nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
 

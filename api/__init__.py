@@ -61,7 +61,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("huggingface", "lightning"):
+    if name in ("extend", "huggingface", "lightning"):
         return importlib.import_module(f"tvmcast.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'tvmcast' has no attribute {name!r}")

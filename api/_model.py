@@ -12,6 +12,7 @@ from tvmcast._load import rebuild
 from tvmcast.compiler import export, pipeline, stock
 from tvmcast.compiler.backends import targets
 from tvmcast.compiler.backends.target import kernels_of
+from tvmcast.compiler.build import Originals
 from tvmcast.compiler.frontends.torch.capture import structure
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.ir import graph_json
@@ -42,9 +43,11 @@ class CompiledModel(Model):
         program: Program,
         stages: Mapping[str, pipeline.Stages],
         aten: str,
+        originals: Originals,
     ) -> None:
         super().__init__(arguments, interfaces, program)
         self._stages, self._aten, self._target = stages, aten, stages["main"].target
+        self._originals = originals
         self._is_foreign = self._target.on_host() is not self._target
         self._example_sizes: Mapping[str, int] = {}
 
@@ -85,11 +88,22 @@ class CompiledModel(Model):
             raise ArgumentError(f"unknown stage {stage!r}; the valid ones are {', '.join(stages)}")
         return stages[stage]()
 
-    def to_tvm(self) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
-        """A module of stock Relax and TIR, and weights. `main(*inputs, *weights)` gives a tuple."""
-        return stock.to_tvm(
-            self._stages["main"], self._interfaces["main"], self._instance.snapshot()
-        )
+    def to_tvm(
+        self, scheduled: bool = True, *, int64: bool = True
+    ) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
+        """A module of stock Relax and TIR, and weights. `main(*inputs, *weights)` gives a tuple.
+
+        Args:
+            scheduled: Our tuned CPU kernels, or else a plain one for each op, for any target.
+            int64: False makes each int64 tensor of the plain form int32, as WebGPU needs.
+        """
+        parts = self._stages["main"], self._interfaces["main"], self._instance.snapshot()
+        if scheduled and not int64:
+            raise ArgumentError("int64: only the plain form does without it; pass scheduled=False")
+        if scheduled:
+            return stock.scheduled(*parts)
+        weights = self._originals.verified(parts[0], parts[2].functions["main"])
+        return stock.plain(*parts, weights, int64)
 
     def explain(self) -> Explanation:
         """Each op's precision and the reason for it, the kernels, and the memory they use."""
@@ -165,7 +179,7 @@ class CompiledModel(Model):
 def _unpickled(artifact: bytes, extras: Mapping[str, Any]) -> CompiledModel:
     with loading.reading(artifact) as contents:
         program, document = loading.program_in(contents, rebuild), contents.manifest
-    target = targets.saved_as(document["target"]["name"]).with_tiles_of(
+    target = targets.saved_as(document["target"]).with_tiles_of(
         Machine(**document["target"]["machine"])
     )
     interfaces, stages = {}, {}
@@ -181,6 +195,8 @@ def _unpickled(artifact: bytes, extras: Mapping[str, Any]) -> CompiledModel:
         ParameterNames(**document["parameters"]), (), extras["arguments"]
     )
     arguments = replace(arguments, defaults=document.get("defaults", {}))
-    compiled = CompiledModel(arguments, interfaces, program, stages, extras["aten"])
+    compiled = CompiledModel(
+        arguments, interfaces, program, stages, extras["aten"], Originals(None)
+    )
     compiled._example_sizes = document["example_sizes"]
     return compiled

@@ -18,9 +18,10 @@ from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir.graph import Functions
 from tvmcast.runtime.artifact import cache, manifest
 from tvmcast.runtime.artifact.container import Contents
-from tvmcast.runtime.core import metrics
+from tvmcast.runtime.core import backends, metrics
 from tvmcast.runtime.errors import ArtifactError
 from tvmcast.runtime.execution.cpu import LinkedCode
+from tvmcast.runtime.execution.generic import GenericCode
 from tvmcast.runtime.execution.gpu.code import GpuCode
 from tvmcast.runtime.execution.plan import Plan
 from tvmcast.runtime.execution.program import Function
@@ -61,7 +62,7 @@ def _store(key: str, executable: Executable) -> None:
             "main": executable.main.plan.to_json(),
             "spans": executable.spans,
         }
-        gpu = main if isinstance(main, GpuCode) else None
+        gpu = main if isinstance(main, GpuCode | GenericCode) else None
         sections = {"program": [host.program], "kernels": [host.kernels]}
         sections |= {"gpu": [gpu.image]} if gpu else {}
         cache.store(key, {**plans, "gpu": gpu and gpu.to_json()}, sections)
@@ -84,7 +85,7 @@ def cached(
 ) -> Executable:
     """Builds what `fused` gives, unless it is cached under `description`, which determines it."""
     support.install_thread_pool()
-    key = key_for(target.key, description)
+    key = key_for(target.key, backends.description(target.backend), description)
     if not is_watched() and (found := cache.load(key)):
         # Code that cannot be loaded is built again below, which says why.
         with contextlib.suppress(ArtifactError, OSError):

@@ -20,6 +20,7 @@ from tvmcast.passes.transforms.fusion import fuse
 from tvmcast.runtime.artifact import manifest, migrations, nesting
 from tvmcast.runtime.artifact.container import Chunks, Contents
 from tvmcast.runtime.artifact.manifest import Document
+from tvmcast.runtime.core import backends
 from tvmcast.runtime.errors import TargetError
 from tvmcast.runtime.execution import native
 from tvmcast.runtime.execution.arguments import Arguments
@@ -101,6 +102,7 @@ def describe(
         },
         "target": {
             "name": target.name,
+            "backend": backends.description(target.backend),
             "architecture": target.architecture,
             "features": target.required_features(),
             "machine": dataclasses.asdict(target.machine),
@@ -131,7 +133,7 @@ def graphs_of(contents: Contents, name: str) -> dict[str, Graph]:
 
 def rebuild(contents: Contents, name: str) -> Function:
     described, main = contents.manifest["target"], graphs_of(contents, name)["main"]
-    target = targets.resolve(described["name"]) if contents.manifest["gpu"] else host()
+    target = targets.saved_as(described) if contents.manifest["gpu"] else host()
     with Progress() as progress:
         target = target.with_tiles_of(Machine(**described["machine"]))
         return code_cache.cached(

@@ -10,11 +10,13 @@ from tvm.ir.transform import Pass
 from tvmcast.compiler import code_cache
 from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.progress import Progress
+from tvmcast.passes.codegen.plain import legalize  # noqa: F401 (it teaches LegalizeOps our ops)
 from tvmcast.passes.ir import graph_json, relax_io
 from tvmcast.passes.ir.graph import Functions, Graph, Transform, function_pass
 from tvmcast.passes.ir.verifier import verify
 from tvmcast.passes.transforms.attention import fuse_attention
 from tvmcast.passes.transforms.autocast import Precision, autocast
+from tvmcast.passes.transforms.choices import choose_kernels
 from tvmcast.passes.transforms.folding import fold_channel_scales, split_prepare
 from tvmcast.passes.transforms.fusion import fuse
 from tvmcast.passes.transforms.layout import choose_layouts
@@ -30,9 +32,13 @@ def steps(
     target: Target, precision: Precision, users: Sequence[Pass]
 ) -> dict[str, list[Transform | Pass]]:
     """The passes that lead to each stage from the one before."""
+    names = target.name, target.backend.name, target.backend.kind
     return {
         "autocast": [
-            function_pass("autocast", functools.partial(autocast, precision=precision)),
+            function_pass(
+                "autocast", lambda graph: autocast(choose_kernels(graph, names), precision)
+            ),
+            *target.backend.passes,
             *users,
         ],
         "optimized": [
@@ -65,7 +71,9 @@ def _signature(functions: Functions) -> object:
 
 def _after_users_pass(step: Pass, before: Functions) -> Functions:
     """The functions after the pass, checked, and in our ops alone."""
-    after = relax_io.read(tvm.relax.transform.Normalize()(step(relax_io.write(before))))
+    after = relax_io.read(
+        tvm.relax.transform.Normalize()(step(relax_io.write(before))), only_main=True
+    )
     if _signature(after) != _signature(before):
         raise PassError(f"the pass {step.info.name} changed what main takes or returns")
     main = Graph(after["main"].params, after["main"].results, before["main"].attrs)

@@ -1,39 +1,46 @@
 """A compiled function as stock Relax and TIR, which `tvm.compile` builds and TVM's VM runs.
 
-Each kernel keeps its schedule, and takes tensors in place of the addresses in our table.
+A scheduled kernel takes tensors in place of the addresses in our table. The other form is the graph
+that autocast left, with a plain kernel for each op.
 """
 
 import ctypes
+import functools
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 import tvm
-from tvm import ir, relax, s_tir, tirx
+from tvm import ir, relax, tirx
 
 from tvmcast.compiler.backends.cpu import CpuTarget
-from tvmcast.compiler.backends.target import kernels_of
 from tvmcast.compiler.pipeline import Stages
-from tvmcast.passes.codegen.builder.code import Buffer, Number, Value
+from tvmcast.passes.codegen.builder.code import Buffer
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.schedule import schedule
-from tvmcast.passes.ir.graph import PARAMETERS, Graph, Node
-from tvmcast.passes.ir.relax_io import Sizes
+from tvmcast.passes.codegen.plain import expansion, legalize
+from tvmcast.passes.codegen.plain.serial import ForStockPasses, in_root_block
+from tvmcast.passes.ir import prim_funcs
+from tvmcast.passes.ir.graph import CONTROL, Graph, Node, topological
+from tvmcast.passes.ir.tvm_sizes import Sizes
+from tvmcast.passes.transforms.simplify import simplify
 from tvmcast.runtime.core import formulas
+from tvmcast.runtime.core.dtypes import ITEMSIZE, integer_range
 from tvmcast.runtime.core.symbolic import Size, Symbol, evaluate, symbols
 from tvmcast.runtime.errors import TargetError, UnsupportedOpError
 from tvmcast.runtime.execution.constraints import SIZE, Constraints, linear_form
 from tvmcast.runtime.execution.interface import Interface
 from tvmcast.runtime.execution.plan import TensorSpec
 from tvmcast.runtime.execution.program import Program
+from tvmcast.runtime.torch_compat import read_address
+
+_Emit = Callable[..., list[ir.Expr]]
+"""Binds a graph's calls, as `legalize.emit` does."""
 
 
-def _is_foldable(x: Value, earlier: list[Value]) -> bool:
-    scalar = x.expr.value if isinstance(x.expr, tirx.Broadcast) else x.expr
-    return isinstance(scalar, tirx.FloatImm) or any(x.expr.same_as(y.expr) for y in earlier)
-
-
-class _KernelOnTensors(Kernel):
+class _KernelOnTensors(ForStockPasses, Kernel):
     """A kernel whose parameters are its operands, its size symbols and its results."""
 
     def _declare_parameters(self) -> None:
@@ -53,30 +60,15 @@ class _KernelOnTensors(Kernel):
         self.call_number, self._word = self.constant(0, "int64"), self.scratch("int64", 1)
         self._word.store(0, self.constant(-1, "int64"))
 
-    def align(self, *operands: Value | Number) -> list[Value]:
-        """Gives each float a name of its own. TVM would fold `x == x` and `x * 0` despite NaN."""
-        aligned = super().align(*operands)
-        return [
-            self.let(x.expr, x.dtype, x.lanes)
-            if x.is_float and _is_foldable(x, aligned[:at])
-            else x
-            for at, x in enumerate(aligned)
-        ]
-
     def failure_word(self) -> Buffer:
         return self._word
-
-    def scratch(self, dtype: str, size: int) -> Buffer:
-        """Plain local memory. TVM's stock passes raise at the pointer cast that would align it."""
-        return Buffer(self, self._local("local", dtype, size), dtype)
 
     def function(self) -> tirx.PrimFunc:
         if any("guard" in node.attrs for node in self.nodes):
             self.require(self._word.load(0) < 0, "OverflowError", "a value overflows float16")
         # Relax's passes expect a root block.
         function = super().function()
-        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", function.body))
-        return function.with_body(root).with_attr("tirx.is_scheduled", True)
+        return function.with_body(in_root_block(function.body)).with_attr("tirx.is_scheduled", True)
 
 
 def _parameters(
@@ -113,58 +105,146 @@ def _assumptions(
         yield tirx.any(sizes.size(condition.margin) > 0, *waivers), condition.text
 
 
-def _weights(interface: Interface, program: Program) -> list[tvm.runtime.Tensor]:
-    """The state, a seed if there is one, and the prepared weights."""
-    main, seed = program.functions["main"], np.array(secrets.randbits(62))
-    specs = (*main.plan.inputs[len(interface.constraints.inputs) :], *main.plan.constants)
-    changing = [*(x.values for x in program.state), *[seed] * interface.takes_seed]
-    addresses = [*(x.ctypes.data for x in changing), *(x.address for x in main.constants)]
-    tensors = [tvm.runtime.empty(spec.shape, spec.dtype) for spec in specs]
-    for tensor, spec, address in zip(tensors, specs, addresses):
-        ctypes.memmove(tensor.data_ptr(), address, evaluate(spec.nbytes, {}))
+def _state_and_seed(interface: Interface, program: Program) -> list[np.ndarray]:
+    seed = np.array(secrets.randbits(62))
+    return [*(x.values for x in program.state), *[seed] * interface.takes_seed]
+
+
+def _tensors(params: Sequence[Node], addresses: Iterable[int]) -> list[tvm.runtime.Tensor]:
+    tensors = [tvm.runtime.empty(x.shape, x.dtype) for x in params]
+    for tensor, x, address in zip(tensors, params, addresses):
+        ctypes.memmove(tensor.data_ptr(), address, evaluate(x.numel, {}) * ITEMSIZE[x.dtype])
     return tensors
 
 
-def to_tvm(
-    stages: Stages, interface: Interface, program: Program
-) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
-    if not isinstance(stages.target, CpuTarget):
-        raise TargetError(f"to_tvm gives CPU kernels, and this model is for {stages.target.name}")
-    fused, builder, sizes = stages.functions("fused"), relax.BlockBuilder(), Sizes()
-    graph, constraints, machine = fused["main"], interface.constraints, stages.target.machine
-    margins = (symbol.key for c in constraints.conditions for symbol in symbols(c.margin))
-    used = (name for each in fused.values() for name in each.size_symbols())
-    if computed := formulas.BY_NAME.keys() & {*used, *margins}:
+def _require_expressible(graphs: Iterable[Graph], interface: Interface) -> None:
+    nodes = [node for graph in graphs for node in graph.nodes()]
+    margins = (symbol.key for c in interface.constraints.conditions for symbol in symbols(c.margin))
+    if computed := formulas.BY_NAME.keys() & {
+        *margins,
+        *(x for n in nodes for x in n.size_symbols()),
+    }:
         raise UnsupportedOpError(f"to_tvm cannot express the size {min(computed)}; make it fixed")
     if interface.layouts:
         raise UnsupportedOpError("to_tvm cannot express a result that depends on strides")
-    if program.functions["main"].plan.blocks:
+    if any(node.op in CONTROL for node in nodes):
         # TVM's VM has no tail calls, so a long loop would overflow the stack.
         raise UnsupportedOpError("to_tvm cannot express a branch or a loop on values")
-    # The caller chooses the instruction set, and LLVM aborts at an instruction that it lacks.
-    machine = machine.emulated()
-    kernels = {
-        name: builder.add_func(
-            schedule(name, _KernelOnTensors(kernel, machine)).without_attr("global_symbol"), name
-        )
-        for name, kernel in kernels_of("main", fused).items()
-    }
-    params, extents = _parameters(graph, constraints.inputs, sizes)
-    values, attrs = dict(zip(graph.params, params)), {"num_input": len(constraints.inputs)}
-    with builder.function("main", params, attrs, pure=not extents):
+
+
+def _module(graph: Graph, constraints: Constraints, emit: _Emit) -> tvm.IRModule:
+    builder, sizes, checks = relax.BlockBuilder(), Sizes(), list[tuple[ir.Expr, str]]()
+    inputs = [
+        x._replace(dtype=y.dtype) if x.dtype != SIZE else x
+        for x, y in zip(constraints.inputs, graph.params)
+    ]
+    params, extents = _parameters(graph, inputs, sizes)
+
+    def check(node: Node, holds: ir.Expr) -> ir.Expr:
+        checks.append((builder.emit_output(holds), node.attrs["message"]))
+        return holds
+
+    def require(holds: ir.Expr, text: str) -> None:
+        builder.emit(relax.op.assert_op(holds, format=text.replace("{", "(").replace("}", ")")))
+
+    is_pure = not extents and all(node.op != "check" for node in graph.nodes())
+    with builder.function("main", params, {"num_input": len(inputs)}, pure=is_pure):
         for holds, text in _assumptions(constraints, sizes, extents):
-            text = text.replace("{", "(").replace("}", ")")
-            builder.emit(relax.op.assert_op(holds, format=f"main is for sizes where {text}"))
+            require(holds, f"main is for sizes where {text}")
         with builder.dataflow():
-            for node in (node for node in graph.nodes() if node.op not in PARAMETERS):
-                args, ty = [values[arg] for arg in node.args], sizes.type(node)
-                if node.op == "item":
-                    value = relax.TupleGetItem(args[0], node.attrs["index"])
-                else:
-                    name, each = node.attrs["kernel"], list(ty.fields) if node.further else ty
-                    args += sizes.named(fused[name].size_symbols())
-                    value = relax.call_tir(kernels[name], args, each)
-                values[node] = builder.emit(value)
-            results = builder.emit_output(relax.Tuple([values[node] for node in graph.results]))
+            made = emit(builder, graph.results, dict(zip(graph.params, params)), sizes, check)
+            results = builder.emit_output(relax.Tuple(made))
+        for holds, text in checks:
+            require(holds, text)
         builder.emit_func_output(results)
-    return builder.get(), _weights(interface, program)
+    return builder.get()
+
+
+def scheduled(
+    stages: Stages, interface: Interface, program: Program
+) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
+    if not isinstance(stages.target, CpuTarget):
+        raise TargetError(
+            f"to_tvm gives CPU kernels, and this model is for {stages.target.name}. With "
+            "scheduled=False it gives kernels for any target"
+        )
+    fused = stages.functions("fused")
+    _require_expressible(fused.values(), interface)
+    # The caller chooses the instruction set, and LLVM aborts at an instruction that it lacks.
+    graph, machine = fused["main"], stages.target.machine.emulated()
+
+    @functools.cache
+    def call_for(name: str) -> prim_funcs.Call:
+        (root,), kernel = fused[name].results, _KernelOnTensors(fused[name], machine)
+        if root.op == "tir":
+            return prim_funcs.call_of(root)
+        sizes = (Symbol(symbol).expr for symbol in fused[name].size_symbols())
+        return prim_funcs.Call(
+            schedule(name, kernel), [*fused[name].params, *sizes, *kernel.results]
+        )
+
+    def emit(
+        builder: relax.BlockBuilder,
+        results: Sequence[Node],
+        values: dict[Node, ir.Expr],
+        sizes: Sizes,
+        _: legalize.Check,
+    ) -> list[ir.Expr]:
+        for node in (node for node in graph.nodes() if node not in values):
+            args = [values[arg] for arg in node.args]
+            if node.op == "item":
+                values[node] = builder.emit(relax.TupleGetItem(args[0], node.attrs["index"]))
+            else:
+                operands = dict(zip(fused[name := node.attrs["kernel"]].params, args))
+                values[node] = legalize.emit_call(
+                    builder, name, call_for(name), node, operands, sizes
+                )
+        return [values[node] for node in results]
+
+    changing = _state_and_seed(interface, program)
+    addresses = [
+        *(x.ctypes.data for x in changing),
+        *(x.address for x in program.functions["main"].constants),
+    ]
+    weights = _tensors(graph.params[len(interface.constraints.inputs) :], addresses)
+    return _module(graph, interface.constraints, emit), weights
+
+
+def _with_int32(graph: Graph) -> Graph:
+    def narrow(dtype: str) -> str:
+        return "int32" if dtype == "int64" else dtype
+
+    new: dict[Node, Node] = {}
+    for node in topological([*graph.params, *graph.results]):
+        if node.op in ("tir", "sort", "bitcast", "shl", "shr") and "int64" in (
+            x.dtype for x in (*node.types, *node.args)
+        ):
+            raise UnsupportedOpError(f"{node.origin} needs int64")
+        args, attrs = tuple(new[x] for x in node.args), node.attrs
+        if node.op == "full" and node.dtype == "int64" and isinstance(attrs["value"], int):
+            low, high = integer_range("int32")
+            attrs = {"value": min(max(attrs["value"], low), high)}
+        new[node] = replace(node, args=args, dtype=narrow(node.dtype), attrs=attrs)
+    return Graph(*(tuple(new[x] for x in nodes) for nodes in (graph.params, graph.results)))
+
+
+def plain(
+    stages: Stages,
+    interface: Interface,
+    program: Program,
+    weights: Sequence[torch.Tensor],
+    int64: bool,
+) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
+    graph = stages.functions("autocast")["main"]
+    _require_expressible([graph], interface)
+    if any("tier" in node.attrs for node in graph.nodes()):
+        raise UnsupportedOpError("plain kernels have no int8 or int4; use a float precision")
+    results = graph.results[: len(graph.results) - graph.attrs["num_ranges"]]
+    graph = simplify(expansion.expand(Graph(graph.params, results)))
+    changing = map(torch.from_numpy, _state_and_seed(interface, program))
+    given = [x.detach().contiguous() for x in (*changing, *weights)]
+    if not int64:
+        graph = _with_int32(graph)
+        given = [x.to(torch.int32) if x.dtype == torch.int64 else x for x in given]
+    tensors = _tensors(graph.params[len(interface.constraints.inputs) :], map(read_address, given))
+    return _module(graph, interface.constraints, legalize.emit), tensors

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from tvmcast.runtime.core import atomic, markup
+from tvmcast.runtime.core import atomic, backends, markup
 from tvmcast.runtime.core.autocast_lists import CPU_RULES, GPU_RULES, rules_at
 from tvmcast.runtime.core.dtypes import HALVES
 from tvmcast.runtime.core.origin import Origin, users_line
@@ -33,7 +33,6 @@ _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bf
 _TARGETS = {
     "llvm": (CPU_RULES, "weights"),
     "cuda": (GPU_RULES, "activations"),
-    "rocm": (GPU_RULES, "activations"),
 }
 _LEVELS = ("O0", "OD", "O1", "O2")
 _FIELDS = ("version", "dtype", "storage", "rules", "overrides")
@@ -156,7 +155,12 @@ class Policy:
         follow their inputs or the fp32 list, and at "O2" all but a few are low.
         """
         kind = getattr(getattr(target, "kind", None), "name", None) or str(target).partition(":")[0]
-        rules, storage = _TARGETS[_choose("target", kind, _TARGETS)]
+        backend = backends.known()[_choose("target", kind, backends.known())]
+        if backend.policy and _choose("level", level, _LEVELS) == "o1":
+            if not isinstance(own := backend.policy(precision_name(dtype, _LOW_DTYPES)), Policy):
+                raise PolicyError(f"the policy of the backend {kind!r} gave {own!r}, not a Policy")
+            return own
+        rules, storage = _TARGETS.get(backend.kind, _TARGETS["cuda"])
         if precision_name(dtype, _LOW_DTYPES) in INTEGER_TIERS:
             rules, storage = _TARGETS["llvm"]
         return cls(str(dtype), storage, rules_at(_choose("level", level, _LEVELS), rules))

@@ -47,10 +47,7 @@ _ENTRIES = ("prepare", "main")
 class CpuTarget(Target):
     kind = "llvm"
     attention_kernels = ("few queries", "training")
-    name: str
     tvm_target: tvm.target.Target
-    machine: Machine
-    architecture: str
     features: frozenset[str]
     lacking: str | None
     """What keeps its code from running here."""
@@ -220,7 +217,7 @@ def _describe(name: str, options: dict[str, object], sizes: dict[str, int]) -> C
         byte_dot=_byte_dot(features, vector_bytes),
     )
     hosted = target.with_host(target)
-    return CpuTarget(name, hosted, machine, architecture, frozenset(features), obstacle)
+    return CpuTarget(name, architecture, machine, hosted, frozenset(features), obstacle)
 
 
 @functools.cache
@@ -232,3 +229,9 @@ def _named(name: str) -> CpuTarget:
 
 def host() -> CpuTarget:
     return _named("llvm")
+
+
+def prepare_on_host(fused: Mapping[str, Graph], progress: Progress) -> Function:
+    """Builds `prepare` alone, for a target whose `main` runs elsewhere."""
+    own = {**kernels_of("prepare", fused), "prepare": fused["prepare"], "main": Graph((), ())}
+    return host().build(own, progress).prepare

@@ -21,11 +21,10 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvmcast.compiler.backends.cpu import host
+from tvmcast.compiler.backends.cpu import host, prepare_on_host
 from tvmcast.compiler.backends.target import Target, kernels_of
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.codegen.cpu import packing as host_packing
-from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.codegen.gpu import packing
 from tvmcast.passes.codegen.gpu.machine import Gpu
 from tvmcast.passes.codegen.gpu.schedule import schedule
@@ -97,16 +96,12 @@ def generate(functions: Sequence[tirx.PrimFunc], target: tvm.target.Target) -> t
 
 @dataclass(frozen=True)
 class GpuTarget(Target):
-    policy_kind = "cuda"
     attention_kernels = ("few queries",)
     architectures: ClassVar[dict[str, Gpu]]
     """Where none is named or found, the first is used."""
     tools: ClassVar[tuple[Tool, ...]]
 
-    name: str
-    architecture: str
     gpu: Gpu
-    machine: Machine
 
     @abc.abstractmethod
     def image(self, functions: Sequence[tirx.PrimFunc]) -> bytes:
@@ -133,7 +128,7 @@ class GpuTarget(Target):
             raise TargetError(
                 f"unknown {cls.kind} architecture {wanted!r}; the known ones are {', '.join(known)}"
             )
-        return cls(f"{cls.kind}:{architecture}", architecture, known[architecture], host().machine)
+        return cls(f"{cls.kind}:{architecture}", architecture, host().machine, known[architecture])
 
     @property
     def key(self) -> str:
@@ -148,6 +143,7 @@ class GpuTarget(Target):
     def require_dtype(self, dtype: str) -> None:
         if dtype == "bfloat16" and not self.gpu.has_bfloat16:
             raise TargetError(f"{self.name} has no bfloat16, which came with sm_80; use float16")
+        super().require_dtype(dtype)
 
     def passes(self) -> list[Transform]:
         on_weights = functools.partial(host_packing.pack, machine=self.machine, only_static=True)
@@ -163,12 +159,7 @@ class GpuTarget(Target):
     def build(self, fused: Mapping[str, Graph], progress: Progress) -> Executable:
         if advice := self.missing_tools():
             raise TargetError(f"cannot build for {self.name}: {advice}")
-        on_host = {
-            **kernels_of("prepare", fused),
-            "prepare": fused["prepare"],
-            "main": Graph((), ()),
-        }
-        prepare, kernels = host().build(on_host, progress).prepare, kernels_of("main", fused)
+        prepare, kernels = prepare_on_host(fused, progress), kernels_of("main", fused)
         progress.start("building kernels")
         launches = {name: schedule(name, graph, self.gpu) for name, graph in kernels.items()}
         functions = [function for pairs in launches.values() for function, _ in pairs]

@@ -15,6 +15,7 @@ from tvm import ir, tirx
 from tvm.target import Target
 
 from tvmcast.compiler import code_cache
+from tvmcast.compiler.backends import stock_tir
 from tvmcast.passes.ir.graph import Graph
 from tvmcast.passes.ir.table import OPS, Fusion
 from tvmcast.runtime.artifact import cache
@@ -79,8 +80,13 @@ def _with_packed_entry(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def llvm_module(functions: Sequence[tirx.PrimFunc], target: Target) -> tvm_ffi.Module:
-    """Generates optimised LLVM IR for scheduled kernels, which need no further lowering."""
-    packed = {str(each.attrs["global_symbol"]): _with_packed_entry(each) for each in functions}
+    """Generates optimised LLVM IR for scheduled kernels. Ours need no further lowering."""
+    packed = {
+        str(x.attrs["global_symbol"]): stock_tir.for_cpu(x, target)
+        if "s_tir" in x.attrs
+        else _with_packed_entry(x)
+        for x in functions
+    }
     return tvm.get_global_func("target.build.llvm")(tvm.IRModule(packed), target)
 
 

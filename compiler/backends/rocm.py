@@ -107,7 +107,7 @@ def _rocm_module(
 
 
 class RocmTarget(GpuTarget):
-    kind = policy_kind = "rocm"
+    kind = "rocm"
     architectures: ClassVar[dict[str, Gpu]] = {
         "gfx942": _CDNA,
         "gfx90a": _CDNA,

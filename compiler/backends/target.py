@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 import tvm
@@ -10,6 +11,8 @@ from tvm import tirx
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.ir.graph import Graph, Transform
+from tvmcast.runtime.core.backends import Backend
+from tvmcast.runtime.core.dtypes import HALVES
 from tvmcast.runtime.errors import TargetError
 from tvmcast.runtime.execution.weights import Executable
 from tvmcast.runtime.policy import Policy
@@ -20,14 +23,17 @@ def kernels_of(function: str, graphs: Mapping[str, Graph]) -> dict[str, Graph]:
     return {name: graphs[name] for name in names}
 
 
+@dataclass(frozen=True)
 class Target(abc.ABC):
     kind: ClassVar[str]
     """What its names start with, and TVM's name for its code generator."""
-    policy_kind: ClassVar[str] = "llvm"
-    """Whose rules `Policy.default` gives it."""
+    backend: Backend = field(default=Backend("llvm", "llvm"), compare=False, kw_only=True)
     attention_kernels: ClassVar[tuple[str, ...]] = ()
     """Those that it has beside the usual one, as `fuse_attention` names them."""
+    name: str
     architecture: str
+    machine: Machine
+    """The CPU whose tiles the weights are prepared with."""
 
     @classmethod
     @abc.abstractmethod
@@ -43,9 +49,9 @@ class Target(abc.ABC):
     def key(self) -> str:
         """All that the generated code depends on."""
 
-    name: str
-    machine: Machine
-    """The CPU whose tiles the weights are prepared with."""
+    @property
+    def amp_dtypes(self) -> Sequence[str]:
+        return self.backend.amp_dtypes
 
     @abc.abstractmethod
     def obstacle(self) -> str | None:
@@ -73,10 +79,13 @@ class Target(abc.ABC):
         return self.assembly(functions)
 
     def default_policy(self, dtype: str) -> Policy:
-        return Policy.default(self.policy_kind, dtype)
+        return Policy.default(self.backend.name, dtype)
 
-    def require_dtype(self, dtype: str) -> None:  # noqa: B027 (most targets have them all)
+    def require_dtype(self, dtype: str) -> None:
         """Raises if the hardware lacks a policy's dtype."""
+        if dtype in HALVES and dtype not in self.amp_dtypes:
+            usable = " or ".join([*self.amp_dtypes, "float32"])
+            raise TargetError(f"{self.name} has no {dtype}; use {usable}")
 
     def required_features(self) -> list[str]:
         """The features that a CPU must have to load this target's code."""

@@ -42,4 +42,4 @@ class OpDef:
     """Whether it can raise, so that it must stay although nothing reads it."""
     flops: Callable[[Node], Size] = lambda _: 0
     rules: dict[str, list[Callable[[Any], None]]] = field(default_factory=dict)
-    """By "cpu" or "gpu", what writes its kernel. On a GPU each of several is one launch."""
+    """By "cpu", "gpu" or "plain", what writes its kernel. On a GPU each is one launch."""

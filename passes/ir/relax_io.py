@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from tvmcast.passes.ir import control, stock_ops
+from tvmcast.passes.ir import control, prim_funcs, stock_ops
 from tvmcast.passes.ir.graph import (
     CONTROL,
     GATES,
@@ -25,23 +25,17 @@ from tvmcast.passes.ir.graph import (
 )
 from tvmcast.passes.ir.ops import item
 from tvmcast.passes.ir.table import OPS, OpDef
+from tvmcast.passes.ir.tvm_sizes import Sizes, read_size
 from tvmcast.runtime.core.origin import Origin
-from tvmcast.runtime.core.symbolic import BINARY, Atom, Binary, Size, Symbol, map_sizes, terms
+from tvmcast.runtime.core.symbolic import Symbol, map_sizes
 from tvmcast.runtime.errors import PassError, PolicyError
 
 # TVM prints the ops under this prefix as `R.tvmcast.add(x, y)`.
 _PREFIX = "relax.tvmcast."
-_NOT_CALLS = (*PARAMETERS, *CONTROL, *GATES, "call", "item")
+_NOT_CALLS = (*PARAMETERS, *CONTROL, *GATES, "call", "item", "tir")
+_CALL_TIR = ir.Op.get("relax.call_tir")
 _LOOP = "tvmcast.variables"
 """On the function of a loop: how many of its first parameters the loop changes."""
-_BINARY_NODES = {"floordiv": tirx.FloorDiv, "min": tirx.Min, "max": tirx.Max}
-_BINARY_READERS: dict[type, Callable[[Size, Size], Size]] = {
-    tirx.Add: lambda left, right: left + right,
-    tirx.Sub: lambda left, right: left - right,
-    tirx.FloorMod: lambda left, right: left % right,
-    tirx.Mul: lambda left, right: left * right,
-    **{node: BINARY[kind] for kind, node in _BINARY_NODES.items()},
-}
 
 
 def _is_inferred(op: OpDef) -> bool:
@@ -67,11 +61,11 @@ def _register(name: str, op: OpDef) -> ir.Op:
     return ir.Op.get(_PREFIX + name)
 
 
-_TVM_OPS = {name: _register(name, op) for name, op in OPS.items() if name not in _NOT_CALLS}
+TVM_OPS = {name: _register(name, op) for name, op in OPS.items() if name not in _NOT_CALLS}
 
 
 @functools.lru_cache(maxsize=4096)
-def _span(origin: Origin) -> ir.Span:
+def span_of(origin: Origin) -> ir.Span:
     return ir.Span(ir.SourceName(json.dumps(origin)), origin.line, origin.line, 0, 0)
 
 
@@ -93,50 +87,25 @@ def unbound_sizes(graph: Graph, passed_on: Iterable[str] = ()) -> list[str]:
     return sorted(name for name in used.union(passed_on) if Symbol(name).expr not in extents)
 
 
-class Sizes:
-    """One function's sizes and types as TVM's."""
-
-    def __init__(self) -> None:
-        self.symbols: dict[str, tirx.Var] = {}
-        self._types: dict[tuple[TensorType, ...], ir.Type] = {}
-
-    def _atom(self, atom: Atom) -> ir.Expr:
-        if isinstance(atom, Binary):
-            return _BINARY_NODES[atom.kind](self.size(atom.left), self.size(atom.right))
-        return self.symbols.setdefault(atom.key, tirx.Var(atom.key, "int64"))
-
-    def size(self, size: Size) -> ir.Expr:
-        parts = []
-        for atoms, scale in terms(size):
-            scales = [tirx.IntImm("int64", scale)] * (scale != 1 or not atoms)
-            parts.append(functools.reduce(tirx.Mul, [*map(self._atom, atoms), *scales]))
-        return functools.reduce(tirx.Add, parts) if parts else tirx.IntImm("int64", 0)
-
-    def named(self, names: Iterable[str]) -> list[ir.Expr]:
-        return [self._atom(Symbol(name)) for name in names]
-
-    def type(self, node: Node) -> ir.Type:
-        if (key := node.types) not in self._types:
-            each = [relax.TensorType(list(map(self.size, shape)), dtype) for shape, dtype in key]
-            self._types[key] = ir.TupleType(each) if node.further else each[0]
-        return self._types[key]
-
-
 Callees = Mapping[str, tuple[ir.GlobalVar, Sequence[str]]]
 """Each kernel, with its `unbound_sizes`."""
 
 
 def _expression(callees: Callees, node: Node, args: list[ir.Expr], sizes: Sizes) -> ir.Expr:
-    ty, span = sizes.type(node), _span(node.origin)
+    ty, span = sizes.type(node), span_of(node.origin)
     attrs = {key: map_sizes(value, sizes.size) for key, value in node.attrs.items()}
     if node.op == "item":
         return relax.TupleGetItem(args[0], attrs["index"], span)
     if node.op != "call":
         declared = None if _is_inferred(OPS[node.op]) else [ty]
-        return ir.Call(_TVM_OPS[node.op], args, attrs or None, declared, span, ty)
+        return ir.Call(TVM_OPS[node.op], args, attrs or None, declared, span, ty)
     callee, unbound = callees[attrs.pop("kernel")]
     shape = [relax.ShapeExpr(sizes.named(unbound))] if unbound else []
     return ir.Call(callee, args + shape, attrs or None, None, span, ty)
+
+
+def call_tir(name: ir.GlobalVar, operands: list[ir.Expr], ty: ir.Type, origin: Origin) -> ir.Expr:
+    return ir.Call(_CALL_TIR, [name, relax.Tuple(operands)], None, [ty], span_of(origin), ty)
 
 
 def _sequence(blocks: list[relax.BindingBlock], value: ir.Expr) -> relax.SeqExpr:
@@ -155,7 +124,7 @@ class Writer:
     def __init__(
         self,
         expression: Callable[[Node, list[ir.Expr], Sizes], ir.Expr],
-        loops: dict[ir.GlobalVar, relax.Function],
+        loops: dict[ir.GlobalVar, ir.BaseFunc],
     ) -> None:
         self._expression, self._loops, self.sizes = expression, loops, Sizes()
         self._names = map("lv{}".format, itertools.count())
@@ -171,6 +140,8 @@ class Writer:
             for node in run:
                 if is_control:
                     value = (self._if if node.op == "if" else self._while)(node, values)
+                elif node.op == "tir":
+                    value = self._call_tir(node, values)
                 else:
                     value = self._expression(node, [values[x] for x in node.args], self.sizes)
                 values[node] = kind(next(self._names), self.sizes.type(node))
@@ -178,13 +149,22 @@ class Writer:
             blocks.append((relax.BindingBlock if is_control else relax.DataflowBlock)(bindings))
         return blocks
 
+    def _call_tir(self, node: Node, values: Mapping[Node, ir.Expr]) -> ir.Expr:
+        function, arguments = prim_funcs.call_of(node)
+        known = (name for name, other in self._loops.items() if other.same_as(function))
+        fresh = ir.GlobalVar(f"{node.attrs['label']}_{len(self._loops)}")
+        self._loops[name := next(known, None) or _typed(fresh, function.ty)] = function
+        given, ty = arguments[: -len(node.types)], self.sizes.type(node)
+        operands = [values[x] if isinstance(x, Node) else self.sizes.size(x) for x in given]
+        return call_tir(name, operands, ty, node.origin)
+
     def _if(self, node: Node, outer: Mapping[Node, ir.Expr]) -> ir.Expr:
         branches = []
         for results in control.bodies_of(node):
             values = {inner: outer[x] for inner, x in control.captured_by(node).items()}
             blocks = self.blocks(results, values)
             branches.append(_sequence(blocks, _packed([values[x] for x in results])))
-        choice = relax.If(outer[node.args[0]], *branches, _span(node.origin))
+        choice = relax.If(outer[node.args[0]], *branches, span_of(node.origin))
         return _typed(choice, self.sizes.type(node))
 
     def _while(self, node: Node, outer: Mapping[Node, ir.Expr]) -> ir.Expr:
@@ -197,7 +177,7 @@ class Writer:
 
         def call(args: list[ir.Expr], sizes: Sizes) -> ir.Expr:
             shape = [relax.ShapeExpr(sizes.named(symbols))] if symbols else []
-            return ir.Call(name, args + shape, None, None, _span(node.origin), sizes.type(node))
+            return ir.Call(name, args + shape, None, None, span_of(node.origin), sizes.type(node))
 
         again = _sequence(blocks, call([*map(values.get, updates), *params[count:]], inner.sizes))
         choice = relax.If(params[0], again, _sequence([], _packed(params[:count])))
@@ -242,7 +222,7 @@ def write(graphs: Functions) -> tvm.IRModule:
     }
     callees: dict[str, tuple[ir.GlobalVar, Sequence[str]]] = {}
     functions: dict[ir.GlobalVar, relax.Function] = {}
-    loops: dict[ir.GlobalVar, relax.Function] = {}
+    loops: dict[ir.GlobalVar, ir.BaseFunc] = {}
     for name in sorted(graphs, key=lambda name: name not in kernels):
         writer = Writer(functools.partial(_expression, callees), loops)
         function = _function(graphs[name], writer, name in kernels)
@@ -260,12 +240,8 @@ def write(graphs: Functions) -> tvm.IRModule:
 def _read_value(value: object) -> Any:
     if isinstance(value, tvm_ffi.Array):
         return tuple(map(_read_value, value))
-    if isinstance(value, tirx.IntImm):
-        return value.value
-    if isinstance(value, ir.Var):
-        return Symbol(str(value.name)).expr
     if isinstance(value, ir.Expr):
-        return _BINARY_READERS[type(value)](_read_value(value.a), _read_value(value.b))
+        return read_size(value)
     return str(value) if isinstance(value, str) else value
 
 
@@ -296,10 +272,25 @@ def _read_call(call: ir.Call, args: tuple[Node, ...], origin: Origin) -> Node:
     return Node(op, args, *first, attrs, origin, tuple(further))
 
 
+def read_alone(call: ir.Call) -> tuple[Node, dict[Node, ir.Expr], Sizes]:
+    """One of our ops on parameters, the operand that each of those is, and the sizes in scope."""
+    params = {x: Node("input", (), *_read_types(x.ty)[0]) for x in call.args}
+    sizes, types = Sizes(), [x.ty for x in (call, *call.args)]
+    tvm_ffi.structural_walk(
+        [types, call.attrs], (ir.Var, lambda var: sizes.symbols.update({str(var.name): var}))
+    )
+    node = _read_call(call, tuple(params[x] for x in call.args), _read_origin(call, ()))
+    return node, {param: x for x, param in params.items()}, sizes
+
+
 def _entered(value: Any) -> Any:
     if isinstance(value, Node) and not value.further:
         return control.enter(value)
     return tuple(map(_entered, value if isinstance(value, tuple) else control.results_of(value)))
+
+
+def _is_loop(function: ir.BaseFunc) -> bool:
+    return bool(function.attrs) and _LOOP in function.attrs
 
 
 class _Reader:
@@ -307,20 +298,25 @@ class _Reader:
 
     def __init__(
         self,
-        loops: Mapping[str, relax.Function],
+        callees: Mapping[str, ir.BaseFunc],
         values: dict[ir.Var, Any],
         outer: "_Reader | None" = None,
-        own_loop: str = "",
+        own_loop: relax.Function | None = None,
     ) -> None:
-        self._loops, self._values, self._outer, self._own_loop = loops, values, outer, own_loop
+        self._callees, self._values, self._outer, self._own_loop = callees, values, outer, own_loop
 
-    def results(self, sequence: relax.SeqExpr) -> tuple[Node, ...]:
+    def _returned(self, sequence: relax.SeqExpr) -> Any:
         for binding in (binding for block in sequence.blocks for binding in block.bindings):
             self._values[binding.var] = self._value(binding.value)
-        results = self._value(sequence.body)
+        return self._value(sequence.body)
+
+    def results(self, sequence: relax.SeqExpr) -> tuple[Node, ...]:
+        results = self._returned(sequence)
         return results if isinstance(results, tuple) else (results,)
 
     def _value(self, expr: ir.Expr) -> Any:
+        if isinstance(expr.ty, ir.PrimType):
+            return read_size(expr)
         if isinstance(expr, ir.Var):
             if expr not in self._values and self._outer:
                 self._values[expr] = _entered(self._outer._value(expr))
@@ -336,24 +332,38 @@ class _Reader:
         if isinstance(expr, relax.If):
             with coming_from(_read_origin(expr, [condition := self._value(expr.cond)])):
                 sides = expr.true_branch, expr.false_branch
-                bodies = (_Reader(self._loops, {}, self).results(side) for side in sides)
+                bodies = (_Reader(self._callees, {}, self).results(side) for side in sides)
                 return _like(expr, control.branch(condition, *bodies))
-        if not isinstance(expr, ir.Call):
-            return stock_ops.constant(expr)
-        args = tuple(self._value(arg) for arg in expr.args if not isinstance(arg, relax.ShapeExpr))
-        origin = _read_origin(expr, [x for x in args if isinstance(x, Node)])
-        name = str(expr.op.name_hint) if isinstance(expr.op, ir.GlobalVar) else ""
-        if name not in self._loops:
-            return _read_call(expr, args, origin)
+        if isinstance(expr, ir.GlobalVar):
+            return self._callees.get(str(expr.name_hint))
+        if isinstance(expr, relax.Function | relax.ShapeExpr):
+            return expr
+        return self._call(expr) if isinstance(expr, ir.Call) else stock_ops.constant(expr)
+
+    def _call(self, call: ir.Call) -> Any:
+        given = tuple(map(self._value, call.args))
+        args = tuple(x for x in given if not isinstance(x, relax.ShapeExpr))
+        operands = given[1] if call.op.same_as(_CALL_TIR) else args
+        origin = _read_origin(call, [x for x in operands if isinstance(x, Node)])
+        callee = None if isinstance(call.op, ir.Op) else self._value(call.op)
         with coming_from(origin):
-            return args if name == self._own_loop else _like(expr, self._loop(name, args))
+            if call.op.same_as(_CALL_TIR):
+                label = str(call.args[0].name_hint).rstrip("0123456789_")
+                return prim_funcs.node_for(label, *given, _read_types(call.ty))
+            if callee is None:
+                return _read_call(call, args, origin)
+            if _is_loop(callee):
+                is_own = callee.same_as(self._own_loop)
+                return args if is_own else _like(call, self._loop(str(call.op.name_hint), args))
+        inner = _Reader(self._callees, dict(zip(callee.params, given)))
+        return inner._returned(callee.body)
 
     def _loop(self, name: str, args: Sequence[Node]) -> list[Node]:
-        function = self._loops[name]
+        function = self._callees[name]
         count = int(function.attrs[_LOOP])
         variables = tuple(map(control.carried, args[:count], range(count)))
         params = (*variables, *map(control.enter, args[count:]))
-        inner = _Reader(self._loops, dict(zip(function.params, params)), own_loop=name)
+        inner = _Reader(self._callees, dict(zip(function.params, params)), own_loop=function)
         choice, *others = [x.value for block in function.body.blocks for x in block.bindings]
         if isinstance(choice, relax.If) and not others and inner._value(choice.cond) is params[0]:
             again, last = inner.results(choice.true_branch), inner.results(choice.false_branch)
@@ -366,7 +376,7 @@ def _like(expr: ir.Expr, results: Sequence[Node]) -> Node | tuple[Node, ...]:
     return tuple(results) if isinstance(expr.ty, ir.TupleType) else results[0]
 
 
-def _read_function(function: relax.Function, loops: Mapping[str, relax.Function]) -> Graph:
+def _read_function(function: relax.Function, callees: Mapping[str, ir.BaseFunc]) -> Graph:
     attrs = _read_attrs(function.attrs)
     inputs, _ = attrs.pop("num_input", len(function.params)), attrs.pop("global_symbol", None)
     params = {
@@ -374,22 +384,25 @@ def _read_function(function: relax.Function, loops: Mapping[str, relax.Function]
         for at, var in enumerate(function.params)
         if isinstance(var.ty, relax.TensorType)
     }
-    return Graph(tuple(params.values()), _Reader(loops, dict(params)).results(function.body), attrs)
+    return Graph(
+        tuple(params.values()), _Reader(callees, dict(params)).results(function.body), attrs
+    )
 
 
-def read(module: tvm.IRModule) -> Functions:
+def read(module: tvm.IRModule, only_main: bool = False) -> Functions:
+    """The module's graphs. With `only_main`, each function that it calls becomes part of it."""
     functions = {str(name.name_hint): function for name, function in module.functions_items()}
     for written, graphs in tuple(_latest):
         if written.keys() == functions.keys() and all(
             functions[k].same_as(written[k]) for k in written
         ):
             return graphs
-    if foreign := [
-        name for name, each in functions.items() if not isinstance(each, relax.Function)
-    ]:
-        raise PassError(f"{foreign[0]} is not a Relax function, and tvmcast builds only those")
-    loops = {name: f for name, f in functions.items() if f.attrs and _LOOP in f.attrs}
-    return {name: _read_function(f, loops) for name, f in functions.items() if name not in loops}
+    callees = {
+        name: f
+        for name, f in functions.items()
+        if (name != "main" if only_main else _is_loop(f) or isinstance(f, tirx.PrimFunc))
+    }
+    return {k: _read_function(f, callees) for k, f in functions.items() if k not in callees}
 
 
 # What a pass raises comes back through C++ as a RuntimeError, unless TVM knows its class.

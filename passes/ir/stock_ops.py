@@ -37,7 +37,8 @@ def as_ours(call: ir.Call, args: tuple[Node, ...], result: TensorType) -> Node:
     if name not in _ELEMENTWISE and name not in _OTHERS:
         raise PassError(
             f"a pass added the op {call.op.name}, which tvmcast cannot build. Beside its own "
-            f"R.tvmcast ops, it takes {', '.join(sorted({*_ELEMENTWISE, *_OTHERS}))}"
+            f"R.tvmcast ops, it takes call_tir, which LegalizeOps makes of the others, and "
+            f"{', '.join(sorted({*_ELEMENTWISE, *_OTHERS}))}"
         )
     node = (
         ops.apply(_ELEMENTWISE[name], *args) if name in _ELEMENTWISE else _OTHERS[name](call, *args)

@@ -195,6 +195,8 @@ OPS: Mapping[str, OpDef] = {
     "to_tiles": OpDef(Fusion.ALONE, 1, "padding", None, _computed),
     "from_tiles": OpDef(Fusion.ANCHOR, range(1, 4), "", None, _computed),
     **scans.OPS,
+    "tir": OpDef(Fusion.ALONE, range(ANY_NUMBER), "label function sizes", results=None),
+    "by_target": OpDef(Fusion.NONE, _SOME, "targets", _first, _first),
     "matmul": OpDef(
         Fusion.NONE, 2, "", _product_shape, _computed, flops=_products(lambda a, _: a.shape[-1])
     ),
@@ -224,7 +226,7 @@ def named(*classes: Fusion) -> frozenset[str]:
 
 
 def schedules(names: str, *families: str) -> Callable[[ScheduleRule], ScheduleRule]:
-    """Makes a function the rule, or the next launch, of these ops on "cpu", on "gpu" or on both."""
+    """Makes a function the rule, or the next launch, of these ops on "cpu", "gpu" or "plain"."""
 
     def register(rule: ScheduleRule) -> ScheduleRule:
         for name in names.split():

@@ -60,7 +60,7 @@ def _faults(node: Node, functions: Mapping[str, Graph]) -> Iterator[str]:
             yield "its types are not its kernel's"
     elif node.op in CONTROL:
         yield from _control_faults(node)
-    elif len(node.types) != (op.results or len(node.args)):
+    elif node.op != "tir" and len(node.types) != (op.results or len(node.args)):
         yield f"it has {len(node.types)} results"
     if op.dtype and (dtype := op.dtype([arg.dtype for arg in node.args], node.attrs)) != node.dtype:
         yield f"its operands give the dtype {dtype}"

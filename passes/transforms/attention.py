@@ -82,7 +82,7 @@ def expand_attention(node: Node) -> Node:
     return _by_position(ops.matmul(_grouped(weights, shared), _by_head(node.args[2], shared)))
 
 
-def _expand_totals(node: Node) -> Node:
+def expand_totals(node: Node) -> Node:
     scores = _scores(node)
     largest = ops.reduce("maximum", scores, [3])
     total = ops.reduce("add", ops.apply("exp", ops.sub(scores, largest)), [3])
@@ -91,7 +91,7 @@ def _expand_totals(node: Node) -> Node:
     return ops.reshape(totals, scores.shape[:3])
 
 
-def _expand_gradients(node: Node) -> list[Node]:
+def expand_gradients(node: Node) -> list[Node]:
     shared = node.args[1].shape[2]
     query, key, value, gradient = (_by_head(x, shared) for x in (*node.args[:3], node.args[-3]))
     totals, dots = (_grouped(ops.reshape(x, (*x.shape, 1)), shared) for x in node.args[-2:])
@@ -202,8 +202,8 @@ def fuse_attention(graph: Graph, kernels: Container[str] = ()) -> Graph:
     @functools.cache
     def expanded(node: Node) -> list[Node]:
         if node.op == "attention_gradients":
-            return _expand_gradients(node)
-        return [_settled(replace(node, op="attention", further=()), kernels), _expand_totals(node)]
+            return expand_gradients(node)
+        return [_settled(replace(node, op="attention", further=()), kernels), expand_totals(node)]
 
     def expand(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op == "softmax":

@@ -230,8 +230,8 @@ class _Autocast:
     def visit(self, node: Node, args: tuple[Node, ...]) -> Node:
         if node.op == "enter":
             return ops.retyped(node, args)
-        if node.op in (*CONTROL, "carried"):
-            # Both branches, and every round of a loop, must agree on each dtype.
+        if node.op in (*CONTROL, "carried", "tir"):
+            # Both branches, every round of a loop, and a PrimFunc's buffers have fixed dtypes.
             return node.with_args(*(ops.cast(x, old.dtype) for x, old in zip(args, node.args)))
         rule, reason = self.rule(node.origin)
         operands = list(args)

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tvmcast.passes.ir import control, ops
+from tvmcast.passes.ir import control, ops, prim_funcs
 from tvmcast.passes.ir.graph import (
     CONTROL,
     GATES,
@@ -133,6 +133,10 @@ class _Partition:
         for node in order:
             if node.op in (*CONTROL, *GATES):
                 self.stored.update(x for x in node.args if x.op not in PARAMETERS)
+            if node.op == "tir":
+                self.stored.update(
+                    x for x in map(prim_funcs.stored, node.args) if x.op not in PARAMETERS
+                )
             if node.op == "while":
                 (updates,) = control.bodies_of(node)
                 copied = (x.args[0] for x in updates if x.op == "copy")
@@ -224,10 +228,18 @@ def _last_writes(loop: Node) -> Iterator[Node]:
             yield ops.copy(*_distinct_values([update]))
 
 
+def _dense(x: Node) -> Node:
+    if x.op == "reshape":
+        return x.with_args(_dense(x.args[0]))
+    return ops.copy(x) if _is_free(x) else x
+
+
 def _with_own_operands(node: Node) -> Node:
     """Adds the copies that let a plan put a body's results where its node's results are."""
     if node.op == "while":
         return node.with_args(*control.variables_of(node), *_last_writes(node))
+    if node.op == "tir":
+        return node.with_args(*map(_dense, node.args))
     if node.op == "if":
         results = (x for body in control.bodies_of(node) for x in _distinct_values(body))
         node = node.with_args(node.args[0], *results)

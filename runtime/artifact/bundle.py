@@ -138,7 +138,7 @@ def _header(contents: Contents) -> str:
 def copy_loader(folder: Path, packages: Path | None) -> None:
     ours, unused = Path(*sys.modules["tvmcast"].__path__), shutil.ignore_patterns(*_UNUSED.split())
     shutil.copytree(Path(__file__).parents[1], folder / "tvmcast" / "runtime", ignore=unused)
-    for name in ("__init__.py", "_load.py"):
+    for name in ("__init__.py", "_load.py", "extend.py"):
         shutil.copy(ours / name, folder / "tvmcast")
     ffi = packages / "tvm_ffi" if packages else Path(tvm_ffi.__file__).parent
     runtime = (

@@ -9,6 +9,7 @@ from pathlib import Path
 from tvmcast.runtime.artifact import container, migrations, safetensors
 from tvmcast.runtime.artifact import manifest as manifests
 from tvmcast.runtime.artifact.container import Contents
+from tvmcast.runtime.core import backends
 from tvmcast.runtime.errors import ArtifactError
 from tvmcast.runtime.execution import cpu_features, native, threads
 from tvmcast.runtime.execution.gpu import driver
@@ -40,6 +41,8 @@ def obstacle(manifest: manifests.Document) -> str | None:
     """Why this machine cannot run the artifact, if it cannot."""
     target = manifest["target"]
     if gpu := manifest["gpu"]:
+        if "backend" in gpu:
+            return backends.obstacle(gpu["backend"])
         return driver.obstacle(gpu["kind"], gpu["architecture"])
     if target["architecture"] != platform.machine():
         return f"it is for {target['architecture']}, and this machine is {platform.machine()}"

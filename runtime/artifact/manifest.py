@@ -14,6 +14,7 @@ from tvmcast.runtime.execution.arguments import Arguments, Default, ParameterNam
 from tvmcast.runtime.execution.arrays import Array
 from tvmcast.runtime.execution.constraints import Constraints
 from tvmcast.runtime.execution.cpu import LinkedCode
+from tvmcast.runtime.execution.generic import GenericCode
 from tvmcast.runtime.execution.gpu.code import GpuCode
 from tvmcast.runtime.execution.interface import Interface, Layout
 from tvmcast.runtime.execution.plan import TensorSpec
@@ -74,7 +75,8 @@ def arguments_from_json(manifest: Document) -> Arguments:
 
 def code_from_sections(name: str, document: Document, sections: Mapping[str, memoryview]) -> Code:
     if document["gpu"]:
-        return GpuCode.from_json(document["gpu"], sections[section_name("gpu", name)])
+        kind = GenericCode if "backend" in document["gpu"] else GpuCode
+        return kind.from_json(document["gpu"], sections[section_name("gpu", name)])
     return LinkedCode(*(sections[section_name(kind, name)] for kind in ("program", "kernels")))
 
 
@@ -109,7 +111,7 @@ def describe_program(program: Program) -> tuple[dict[str, Document], Document, d
                 weights[names[constant]] = _stored(spec, constant.address)
         code, constants = function.code, [names[constant] for constant in function.constants]
         functions[name] = {"plan": function.plan.to_json(), "constants": constants, "gpu": None}
-        if isinstance(code, GpuCode):
+        if isinstance(code, GpuCode | GenericCode):
             functions[name]["gpu"], sections[section_name("gpu", name)] = (
                 code.to_json(),
                 [code.image],

@@ -9,7 +9,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from tvmcast.runtime.device import backend, collectives, kernels, memory_ops, module, trace
+from tvmcast.runtime.device import (
+    backend,
+    collectives,
+    custom_ops,
+    kernels,
+    memory_ops,
+    module,
+    trace,
+)
 from tvmcast.runtime.torch_compat import dispatcher, generators, other_packages, patches
 
 
@@ -35,6 +43,7 @@ def register(hardware: backend.Backend, identity: int) -> None:
     backend.set_current(hardware)
     kernels.register()
     collectives.register()
+    custom_ops.register()
     patches.apply(module, identity, memory_ops.resize_storage, _backward_pass)
     generators.allow_on_device()
     other_packages.apply()

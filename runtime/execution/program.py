@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tvmcast.runtime.execution.arrays import Array, on_host
 from tvmcast.runtime.execution.cpu import CodeInMemory, CpuRunner, LinkedCode
+from tvmcast.runtime.execution.generic import GenericCode, GenericRunner
 from tvmcast.runtime.execution.gpu.code import GpuCode
 from tvmcast.runtime.execution.gpu.driver import Gpu
 from tvmcast.runtime.execution.gpu.runner import GpuRunner, default_gpu
@@ -15,7 +16,7 @@ from tvmcast.runtime.execution.gpu.tensor import GpuTensor
 from tvmcast.runtime.execution.memory import Scratch
 from tvmcast.runtime.execution.plan import Plan, Timings
 
-Code = LinkedCode | CodeInMemory | GpuCode
+Code = LinkedCode | CodeInMemory | GpuCode | GenericCode
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,9 @@ class Program:
     """The first values of the tensors that calls keep between them, in NumPy arrays."""
 
 
-def _runner(function: Function, scratch: Scratch) -> CpuRunner | GpuRunner:
+def _runner(function: Function, scratch: Scratch) -> CpuRunner | GpuRunner | GenericRunner:
+    if isinstance(function.code, GenericCode):
+        return GenericRunner(function.code, function.plan, function.constants)
     if isinstance(function.code, GpuCode):
         return GpuRunner(function.code, function.plan, function.constants)
     constants = [constant.address for constant in function.constants]

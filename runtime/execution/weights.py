@@ -12,8 +12,7 @@ from typing import NamedTuple, Self
 
 from tvmcast.runtime.core.capacity import require_memory
 from tvmcast.runtime.core.symbolic import evaluate
-from tvmcast.runtime.execution.cpu import CpuRunner
-from tvmcast.runtime.execution.gpu.code import GpuCode
+from tvmcast.runtime.execution.cpu import CodeInMemory, CpuRunner, LinkedCode
 from tvmcast.runtime.execution.memory import Arena, Scratch
 from tvmcast.runtime.execution.program import Constant, Function, Instance, Program
 
@@ -54,7 +53,7 @@ class _Preparer(CpuRunner):
     """
 
     def __init__(self, prepare: Function, weights: Sequence[Weight], reads: Sequence[Span]) -> None:
-        assert not isinstance(prepare.code, GpuCode)
+        assert isinstance(prepare.code, LinkedCode | CodeInMemory)
         super().__init__(prepare.code.library, prepare.entry, prepare.plan, (), Scratch())
         self._reads = [(weights[span.whole].source, span) for span in reads]
 

@@ -140,8 +140,9 @@ class BaseBackend:
         self.device, self._target = BackendDevice(target.name), target
 
     def default_policy(self, dtype: torch.dtype) -> Policy:
-        """Under `torch.autocast`, 16-bit dtypes are visible, so they are CUDA's on any hardware."""
-        return Policy.default("cuda", dtype)
+        """Under `torch.autocast`, 16-bit dtypes are visible, so the default ones are CUDA's."""
+        backend = self._target.backend
+        return Policy.default(backend.name if backend.policy else "cuda", dtype)
 
     def examine(self, computation: Computation) -> Verdict:
         try:

@@ -16,7 +16,7 @@ def _log_of_sum(logs: list[Value]) -> Value:
     return apply("log", total) + shift
 
 
-@schedules("alignments", "cpu", "gpu")
+@schedules("alignments", "cpu", "gpu", "plain")
 def alignments(kernel: Evaluator) -> None:
     """Computes CTC's forward variables from the emissions [batch, frames, states].
 

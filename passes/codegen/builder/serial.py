@@ -35,7 +35,7 @@ def scatter_one(kernel: Evaluator, index: Shape) -> None:
     kernel.store(target, value)
 
 
-@schedules("forward_substitution", "cpu", "gpu")
+@schedules("forward_substitution", "cpu", "gpu", "plain")
 def forward_substitution(kernel: Evaluator) -> None:
     node = kernel.root
     (lower, given), (*batch, rows, columns) = node.args, node.shape

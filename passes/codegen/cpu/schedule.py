@@ -8,9 +8,9 @@ from tvmcast.passes.ir.table import rules_for
 
 
 def schedule(name: str, kernel: Kernel) -> tirx.PrimFunc:
-    if kernel.root.numel != 0:
+    is_foreign = kernel.root.op == "tir"
+    if kernel.root.numel != 0 or is_foreign:
         for rule in rules_for(kernel.graph, "cpu") or [pointwise.schedule]:
             rule(kernel)
-    return kernel.function().with_attr(
-        {"global_symbol": name, "tvmcast.parallel": kernel.is_parallel}
-    )
+    attrs = {"global_symbol": name, "tvmcast.parallel": kernel.is_parallel}
+    return kernel.function().with_attr(attrs | ({"s_tir": True} if is_foreign else {}))

@@ -30,6 +30,8 @@ from tvmcast.runtime.torch_compat.tracing import (
 Step = tuple[OpOverload, tuple[Any, Any], Any]
 """An op, its (args, kwargs), and its result."""
 
+REGISTERED: dict[OpOverload, Callable[..., object]] = {}
+"""Users' own, which outrank our lowerings."""
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
@@ -59,6 +61,8 @@ def _core_table() -> Mapping[OperatorBase, Callable[..., object]]:
 
 
 def candidates(op: OpOverload, is_complex: bool = False) -> list[Callable[..., object]]:
+    if op in REGISTERED:
+        return [REGISTERED[op]]
     is_complex = is_complex or op is torch.ops.aten.stft.default
     if is_complex and (formula := complex_formulas.formula_for(op)):
         return [formula]
@@ -83,6 +87,8 @@ def record(
                 result = function(*args, **kwargs)
         except Exception as error:
             reason = f"PyTorch's decomposition of it fails here ({type(error).__name__})"
+            if op in REGISTERED:
+                reason = f"the decomposition that is registered for it failed: {error}"
             continue
         if result is NotImplemented or any(
             step[0] is op and len(recorder.steps) == 1 for step in recorder.steps

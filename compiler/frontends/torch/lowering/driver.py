@@ -15,6 +15,7 @@ import torch
 from tvmcast.compiler.frontends.torch.lowering import (
     complex_numbers,
     control,
+    custom,
     decomposition,
     experts,
     origins,
@@ -102,6 +103,13 @@ def _present(values: object, out: object) -> list[Any]:
     if len(given) != len(traced):
         return given
     return [value for value, result in zip(given, traced) if result is not None]
+
+
+def _require_shapes(values: Sequence[Any], shapes: Sequence[Shape]) -> None:
+    if (found := [getattr(value, "shape", None) for value in values]) != shapes:
+        raise Unsupported(
+            f"its registered decomposition gives the shapes {found}, and it has {shapes}"
+        )
 
 
 def _typing(
@@ -197,18 +205,33 @@ class _Lowerer:
         wanted = {key: keywords[key] for key in _keywords(LOWERINGS.get(op)) if key in keywords}
         if any(isinstance(x, torch.Generator) for x in (*args, *keywords.values())):
             raise Unsupported("it draws from a generator of its own")
+
+        def from_table() -> Any:
+            is_ours = op in LOWERINGS and op not in decomposition.REGISTERED
+            return LOWERINGS[op](call, *args, **wanted) if is_ours else NotImplemented
+
+        def usual() -> list[Node]:
+            if (found := from_table()) is NotImplemented:
+                found = self._decompose(op, traced, lowered, origin, False)
+            triples = zip(_present(found, out), shapes, dtypes)
+            return [ops.cast(self._fit(*each), each[2]) for each in triples]
+
         with coming_from(origin):
             if any(tensor.is_complex() for tensor in _tensors((traced, out))):
                 return self._complex(call, args, wanted, traced, lowered, out) if results else None
             values: Any = NotImplemented
             if shapes and all(0 in shape for shape in shapes):
                 values = [None] * len(shapes)
-            elif op in LOWERINGS:
-                values = LOWERINGS[op](call, *args, **wanted)
+            elif op in custom.KERNELS:
+                values = custom.lower(call, args, keywords, usual)
+            else:
+                values = from_table()
             if values is NotImplemented:
                 is_transparent = marks and origins.is_transparent(op)
                 values = self._decompose(op, traced, lowered, origin, is_transparent)
                 marks = marks and not is_transparent
+                if op in decomposition.REGISTERED:
+                    _require_shapes(values, shapes)
             leaves = _leaves(lowered)
             floats = [x for x in leaves if isinstance(x, Node) and x.dtype in FLOATS]
             floats = floats[1:] if origin.op == "type_as" else floats
@@ -309,6 +332,11 @@ def _report(failures: list[tuple[str, str, Origin]]) -> str:
         lines += [f"    {place}" for place in list(found)[:_MOST_PLACES] if place]
         if len(found) > _MOST_PLACES:
             lines.append(f"    and in {len(found) - _MOST_PLACES} more places")
+    if missing := [name for name, reason in places if not reason and name.count(".") == 2]:
+        lines.append(
+            f"To add one, call tvmcast.extend.register_decomposition(torch.ops.{missing[0]}, "
+            "function) with a function of PyTorch's ops, or register_kernel with one of TVM's"
+        )
     if re.search(r"torchao|quantiz|int4pack|float8|float4", str(list(places))):
         lines.append(
             "The model is quantised in a form that tvmcast does not read. Compile the model from "

@@ -6,6 +6,7 @@ from tvmcast.passes.codegen.cpu.rules import (  # noqa: F401
     attention_gradients,
     gemm,
     non_finite_terms,
+    prim_func,
     quantize,
     recurrent,
     recurrent_adjoint,

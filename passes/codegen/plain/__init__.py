@@ -1,0 +1,1 @@
+"""What each op means, as TIR with no schedule. TVM's own tools and targets take it from there."""
