@@ -8,6 +8,7 @@ import tvm
 from tvmcast.compiler.backends import support, targets
 from tvmcast.compiler.backends.gpu import GpuTarget
 from tvmcast.compiler.frontends.torch.cpu_device import CpuBackend
+from tvmcast.compiler.frontends.torch.dynamo import default_backend
 from tvmcast.compiler.frontends.torch.gpu_device import GpuBackend
 from tvmcast.reports.graphs import PendingGraph
 from tvmcast.runtime.device import backend, registration, trace
@@ -15,21 +16,29 @@ from tvmcast.runtime.device.nodes import Shape, in_order
 from tvmcast.runtime.device.schemas import is_on_device
 from tvmcast.runtime.device.storage import Pending, storage_of
 from tvmcast.runtime.errors import ArgumentError, DeviceError
+from tvmcast.runtime.torch_compat.naming import device_name
 
 _lock = threading.Lock()
 
 
-def device(target: str | tvm.target.Target | None = None) -> torch.device:
-    """The "tvm" device. The first call registers it with PyTorch, and picks its hardware."""
+def device(
+    target: str | tvm.target.Target | None = None, *, name: str | None = None
+) -> torch.device:
+    """The device. The first call registers it with PyTorch, and picks its hardware and name."""
     with _lock:
+        name = device_name() if name is None else name
         chosen = targets.resolve(target or "llvm")
         if not backend.is_set():
             chosen.require_runnable()
             hardware = GpuBackend(chosen) if isinstance(chosen, GpuTarget) else CpuBackend(chosen)
-            registration.register(hardware, support.device_identity())
+            registration.register(hardware, name, support.device_identity(), default_backend)
+        elif name != device_name():
+            raise DeviceError(
+                f"the device is already named {device_name()!r}, for the whole process"
+            )
         elif target is not None and chosen.name != (first := backend.current().device.target):
-            raise DeviceError(f"the tvm device already runs on {first}, for the whole process")
-    return torch.device("tvm", 0)
+            raise DeviceError(f"the {name} device already runs on {first}, for the whole process")
+    return torch.device(name, 0)
 
 
 def sync() -> None:
@@ -41,7 +50,7 @@ def sync() -> None:
 def pending(tensor: torch.Tensor) -> PendingGraph:
     """The ops that a device tensor is waiting for. Showing them runs nothing."""
     if not (isinstance(tensor, torch.Tensor) and backend.is_set() and is_on_device(tensor)):
-        raise ArgumentError("expected a tensor on the tvm device")
+        raise ArgumentError(f"expected a tensor on the {device_name()} device")
     with trace.lock:
         content = storage_of(tensor).content
     order = in_order([content.node] if isinstance(content, Pending) else [])

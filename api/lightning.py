@@ -22,8 +22,8 @@ __all__ = ["Strategy"]
 _PRECISIONS: dict[str, Callable[[], Precision]] = {
     "32-true": Precision,
     "64-true": DoublePrecision,
-    "bf16-mixed": functools.partial(MixedPrecision, "bf16-mixed", "tvm"),
-    "16-mixed": functools.partial(MixedPrecision, "16-mixed", "tvm"),
+    "bf16-mixed": lambda: MixedPrecision("bf16-mixed", device().type),
+    "16-mixed": lambda: MixedPrecision("16-mixed", device().type),
     "bf16-true": functools.partial(HalfPrecision, "bf16-true"),
     "16-true": functools.partial(HalfPrecision, "16-true"),
 }
@@ -64,7 +64,7 @@ class _Accelerator(accelerators.Accelerator):
 
     @staticmethod
     def name() -> str:
-        return "tvm"
+        return device().type
 
 
 def _run_alone(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

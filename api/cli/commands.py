@@ -12,6 +12,7 @@ from typing import Any
 import tvmcast
 from tvmcast.cli.conversing import chat, generate, serve
 from tvmcast.cli.printing import printable
+from tvmcast.cli.scripts import execute
 from tvmcast.runtime.artifact import cache
 from tvmcast.runtime.errors import ArgumentError, TargetError, TvmcastError
 from tvmcast.runtime.execution.plan import TensorSpec
@@ -309,6 +310,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--packages", type=Path, help="where TVM's wheels for another machine are installed")
     command(_cache)("action", nargs="?", choices=("info", "clear"), default="info")
     command(_doctor)
+    sub = commands.add_parser("exec", help=execute.__doc__, description=execute.__doc__)
+    sub.set_defaults(run=execute)
+    sub.add_argument("--target", help="the hardware behind the device")
+    sub.add_argument("--name", help="the device's name. The default is tvm")
+    sub.add_argument("--keep-cuda", action="store_true", help='do not take "cuda" for the device')
+    sub.add_argument("script", nargs=argparse.PARSER, help="a Python file, and its own arguments")
     return parser
 
 
@@ -327,6 +334,8 @@ def _as_text(value: object) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
+        if options.run is execute:
+            return execute(options)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(
                 "warning:", message, file=sys.stderr

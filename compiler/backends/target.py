@@ -27,6 +27,7 @@ class Target(abc.ABC):
     """Whose rules `Policy.default` gives it."""
     attention_kernels: ClassVar[tuple[str, ...]] = ()
     """Those that it has beside the usual one, as `fuse_attention` names them."""
+    amp_dtypes: tuple[str, ...] = ("float16", "bfloat16")
     architecture: str
 
     @classmethod

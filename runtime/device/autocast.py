@@ -19,6 +19,7 @@ from tvmcast.runtime.torch_compat import (
     dispatcher,
     is_dispatched,
 )
+from tvmcast.runtime.torch_compat.naming import device_name
 
 # A policy's overrides can match these, besides the elementwise ops and the reductions.
 _LAYERS = """adaptive_avg_pool2d avg_pool1d avg_pool2d batch_norm cat dropout embedding
@@ -66,7 +67,7 @@ def _is_castable(value: Any) -> bool:
 
 
 def _run(op: Op, /, *args: object, **kwargs: object) -> object:
-    low = torch.get_autocast_dtype("tvm")
+    low = torch.get_autocast_dtype(device_name())
     rule = _rule(op.overloadpacket.__name__, low)
     dtype = low if rule == "low" else torch.float32
     if rule == "widest":

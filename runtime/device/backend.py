@@ -52,6 +52,8 @@ class Backend(Protocol):
     device: BackendDevice
     dtypes: frozenset[torch.dtype]
     """The dtypes that it can compute in."""
+    amp_dtypes: Sequence[torch.dtype]
+    """Those that `torch.autocast` takes, with its default first."""
 
     def default_policy(self, dtype: torch.dtype) -> Policy: ...
 

@@ -7,6 +7,7 @@ import torch
 from tvmcast.runtime.device import ctc, grouped, masked_writes, packed_sequences, recording, storage
 from tvmcast.runtime.device.schemas import Op, schema_of
 from tvmcast.runtime.errors import ArgumentError
+from tvmcast.runtime.torch_compat.naming import device_name
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -119,7 +120,7 @@ DIFFERENTIABLE: dict[Op, Callable[..., object]] = {
     aten._thnn_fused_gru_cell.default: _gru_cell,
     # Without this, `model.to("tvm")` makes new parameters, which unties shared ones.
     aten._has_compatible_shallow_copy_type.default: lambda *tensors: all(
-        x.layout is torch.strided and x.device.type in ("cpu", "tvm") for x in tensors
+        x.layout is torch.strided and x.device.type in ("cpu", device_name()) for x in tensors
     ),
 }
 """Kernels that run above autograd, which sees the ops inside them."""

@@ -10,6 +10,7 @@ from tvmcast.runtime.device.nodes import Shape
 from tvmcast.runtime.device.schemas import Op, check_device, is_on_device, schema_of
 from tvmcast.runtime.errors import AllocationError, DeviceError
 from tvmcast.runtime.torch_compat import DispatchKey, dispatcher
+from tvmcast.runtime.torch_compat.naming import device_name
 
 aten = torch.ops.aten
 _LARGEST_STORAGE = 1 << 44
@@ -132,7 +133,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, _: bool = False) -> torch.
 
 def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     device = options.get("device") or tensor.device
-    if device.type == "tvm" and is_on_device(tensor) and storage.is_computable(tensor):
+    if device.type == device_name() and is_on_device(tensor) and storage.is_computable(tensor):
         options = {name: options[name] for name in ("dtype", "memory_format") if name in options}
         check_device(device)
         result = recording.try_recording(schema_of(aten._to_copy.default), [tensor], options)

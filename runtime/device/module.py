@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,7 @@ from tvmcast.runtime.device.schemas import check_device
 from tvmcast.runtime.device.streams import Event as Event
 from tvmcast.runtime.device.streams import Stream as Stream
 from tvmcast.runtime.errors import DeviceError
+from tvmcast.runtime.torch_compat.naming import device_name
 
 _initialized = True
 """Activation checkpointing restores the generator only if this is set."""
@@ -18,9 +20,9 @@ _initialized = True
 def _check(given: torch.types.Device) -> None:
     if given is None or given == -1:
         return
-    named = torch.device("tvm", given) if isinstance(given, int) else torch.device(given)
-    if named.type != "tvm":
-        raise DeviceError(f"expected a tvm device, got {named}")
+    named = torch.device(device_name(), given) if isinstance(given, int) else torch.device(given)
+    if named.type != device_name():
+        raise DeviceError(f"expected a {device_name()} device, got {named}")
     check_device(named)
 
 
@@ -32,8 +34,8 @@ def is_initialized() -> bool:
     return True
 
 
-def is_bf16_supported() -> bool:
-    return True
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return torch.bfloat16 in backend.current().amp_dtypes
 
 
 def _is_in_bad_fork() -> bool:
@@ -72,12 +74,29 @@ def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.bfloat16]
+    return list(backend.current().amp_dtypes)
 
 
 def get_memory_info(device: torch.types.Device = None) -> tuple[int, int]:
     _check(device)
     return backend.current().free_and_total_bytes()
+
+
+mem_get_info = get_memory_info
+
+
+class Properties(NamedTuple):
+    name: str
+    total_memory: int
+
+
+def get_device_name(device: torch.types.Device = None) -> str:
+    _check(device)
+    return f"{device_name()} ({backend.current().device.target})"
+
+
+def get_device_properties(device: torch.types.Device = None) -> Properties:
+    return Properties(get_device_name(device), get_memory_info(device)[1])
 
 
 empty_cache, memory_stats = allocations.empty_cache, allocations.memory_stats

@@ -9,6 +9,7 @@ import torch
 
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.torch_compat import pytree
+from tvmcast.runtime.torch_compat.naming import device_name
 
 _STATE = struct.Struct("<QQ")
 _seed, _draws = 0, 0
@@ -27,7 +28,7 @@ def initial_seed() -> int:
 def given_generator(args: Sequence[object], kwargs: Mapping[str, object]) -> torch.Generator | None:
     """The `torch.Generator("tvm")` among an op's arguments."""
     found = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
-    return next((x for x in found if x.device.type == "tvm"), None)
+    return next((x for x in found if x.device.type == device_name()), None)
 
 
 def drawing_from(
@@ -66,5 +67,5 @@ def get_state() -> torch.Tensor:
 def set_state(state: torch.Tensor) -> None:
     global _seed, _draws
     if state.dtype is not torch.uint8 or state.shape != (_STATE.size,):
-        raise ArgumentError("expected a state from torch.tvm.get_rng_state()")
+        raise ArgumentError(f"expected a state from torch.{device_name()}.get_rng_state()")
     _seed, _draws = _STATE.unpack(bytes(state.tolist()))

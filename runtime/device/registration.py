@@ -9,8 +9,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from tvmcast.runtime.device import backend, collectives, kernels, memory_ops, module, trace
-from tvmcast.runtime.torch_compat import dispatcher, generators, other_packages, patches
+from tvmcast.runtime.device import backend, collectives, kernels, memory_ops, module, streams, trace
+from tvmcast.runtime.torch_compat import compilers, generators, naming, other_packages, patches
 
 
 def _before_step(*_: object) -> None:
@@ -27,16 +27,24 @@ def _backward_pass(losses: Sequence[object]) -> AbstractContextManager[None]:
     return trace.local.trace.backward_pass(losses)
 
 
-def register(hardware: backend.Backend, identity: int) -> None:
-    """Registers the device. `identity` points at a native function that returns its stream 0."""
+def register(
+    hardware: backend.Backend, name: str, identity: int, compiler: compilers.Compiler
+) -> None:
+    """Registers the device. `identity` points at a native function that returns its stream 0,
+    and `compiler` stands in for Inductor."""
     patches.require_known_layouts()
-    dispatcher.claim_device("tvm", module)
+    naming.claim_device(name, module)
     module.manual_seed(torch.initial_seed())
     backend.set_current(hardware)
+    if hardware.amp_dtypes:
+        torch.set_autocast_dtype(name, hardware.amp_dtypes[0])
     kernels.register()
     collectives.register()
     patches.apply(module, identity, memory_ops.resize_storage, _backward_pass)
     generators.allow_on_device()
+    streams.replace_generic_events()
+    compilers.replace_inductor(compiler)
+    compilers.allow_flex_attention()
     other_packages.apply()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

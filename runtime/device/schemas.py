@@ -8,6 +8,7 @@ import torch
 
 from tvmcast.runtime.errors import DeviceError
 from tvmcast.runtime.torch_compat import OpOverload, declaration, dispatcher
+from tvmcast.runtime.torch_compat.naming import device_name
 
 aten = torch.ops.aten
 Op = OpOverload
@@ -88,7 +89,7 @@ class Schema:
         if not (tensor.is_cpu and (is_number or key in self.host_parameters)):
             raise DeviceError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
-                f"tvm:0 and {tensor.device}! (argument '{name}' of {self.name})"
+                f"{the_device()} and {tensor.device}! (argument '{name}' of {self.name})"
             )
 
 
@@ -97,10 +98,12 @@ schema_of = functools.cache(Schema)
 
 def check_device(device: torch.device | None) -> None:
     if device is not None and device.index:
-        raise DeviceError(f"invalid device ordinal: {device} does not exist, only tvm:0 does")
+        raise DeviceError(
+            f"invalid device ordinal: {device} does not exist, only {the_device()} does"
+        )
 
 
-the_device = functools.cache(lambda: torch.device("tvm", 0))
+the_device = functools.cache(lambda: torch.device(device_name(), 0))
 
 
 def is_on_device(tensor: torch.Tensor) -> bool:

@@ -103,7 +103,9 @@ def _roll_back(storages: Sequence[Storage], failure: _Failure) -> None:
 
 
 def _storages_of(values: Sequence[object]) -> list[Storage]:
-    tensors = (x for x in values if type(x) is torch.Tensor and is_on_device(x))
+    # torch.func's wrappers have no storage of their own.
+    plain = (torch.func.debug_unwrap(x) for x in values if type(x) is torch.Tensor)
+    tensors = (x for x in plain if type(x) is torch.Tensor and is_on_device(x))
     return list(filter(None, (getattr(x.untyped_storage(), "_tvmcast", None) for x in tensors)))
 
 

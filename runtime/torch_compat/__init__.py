@@ -32,6 +32,7 @@ CHECKED = """_C.DispatchKey _C.DispatchKeySet _C.DisableTorchFunction _C.Storage
     _C._is_cow_tensor _C._len_torch_dispatch_stack _C._profiler._RecordFunctionFast
     _C._should_allow_numbers_as_tensors _C._storage_Use_Count _C._dynamo.guards.dict_version
     _C._DisablePythonDispatcher _C._get_dispatch_mode _C._is_any_autocast_enabled
+    _C._nn._parse_to
     _C._TorchDispatchModeKey.FAKE SymInt.__sym_max__ SymInt.__sym_min__ random.default_generator
     _tensor_str._tensor_str Generator._cdata Tensor._cdata Tensor._neg_view Tensor._use_count
     Tensor._version Tensor.const_data_ptr UntypedStorage._cdata UntypedStorage._set_from_file
@@ -52,6 +53,9 @@ NATIVE_MODULE = "torch._C"
 """The `__module__` of PyTorch's functions that are written in C++."""
 _TRACED_CALL = "module_call_wrapper"
 """The name of the function that replaces `Module.__call__` while any thread traces."""
+
+DEVICE_TAKERS = (torch.device, torch.Tensor.to, torch._C._nn._parse_to)
+"""The functions that take a device by position. The last reads the arguments of `Module.to`."""
 
 DispatchKey = torch._C.DispatchKey
 without_autocast = torch._C._DisableAutocast

@@ -5,21 +5,18 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from tvmcast.runtime.core import versions
-from tvmcast.runtime.errors import DeviceError
 from tvmcast.runtime.torch_compat import DispatchKey, OpOverload, without_autocast
 
 with versions.private_names("torch"):
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
     from torch.utils._python_dispatch import _disable_current_modes
-    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _Keys = torch._C.DispatchKeySet
 _AUTOCAST = _Keys(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
@@ -54,12 +51,6 @@ def is_called_by_autograd() -> bool:
 def run_kernel(op: OpOverload, key: DispatchKey, /, *args: object, **kwargs: object) -> Any:
     """Runs an op's kernel for one dispatch key, from inside ours for the same op."""
     return op._op_dk(key, *args, **kwargs)
-
-
-def claim_device(name: str, module: ModuleType) -> None:
-    if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
-        raise DeviceError(f"PyTorch has one slot for a custom device, and {taken!r} holds it")
-    _setup_privateuseone_for_python_backend(name, module)
 
 
 def cpu_kernel(op: OpOverload) -> Callable[..., torch.Tensor]:

@@ -11,6 +11,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from tvmcast.runtime.torch_compat.naming import device_name
+
 
 class _AfterImport:
     """Patches a module when it is first imported, so that nobody waits for one that is unused."""
@@ -32,7 +34,7 @@ def _leave_accelerate_where_it_was(state: Any) -> None:
     stock = state.PartialState.default_device.fget
 
     def default_device(self: Any) -> torch.device:
-        if (found := stock(self)).type != "tvm":
+        if (found := stock(self)).type != device_name():
             return found
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -68,7 +70,7 @@ def _let_safetensors_load_files() -> None:
     stock: Any = safetensors.torch.safe_open
 
     def safe_open(*args: Any, device: Any = "cpu", **options: Any) -> Any:
-        if str(device).partition(":")[0] != "tvm":
+        if str(device).partition(":")[0] != device_name():
             return stock(*args, device=device, **options)
         return _Uploading(stock(*args, **options), torch.device(device))
 
@@ -85,7 +87,9 @@ def _let_hugging_face_switch_modes() -> None:
     with contextlib.suppress(ImportError, AttributeError):
         layers: Any = importlib.import_module("kernels._internals.layer.kernelize")
         validate = layers._validate_device_type
-        layers._validate_device_type = lambda kind: None if kind == "tvm" else validate(kind)
+        layers._validate_device_type = lambda kind: (
+            None if kind == device_name() else validate(kind)
+        )
 
 
 def apply() -> None:

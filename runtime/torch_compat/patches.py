@@ -16,6 +16,7 @@ import torch.distributed as dist
 from tvmcast.runtime.core import versions
 from tvmcast.runtime.errors import DeviceError
 from tvmcast.runtime.torch_compat.dispatcher import is_called_by_autograd
+from tvmcast.runtime.torch_compat.naming import device_name
 
 Grow = Callable[[torch.UntypedStorage, int], None]
 AroundBackward = Callable[[Any], contextlib.AbstractContextManager[None]]
@@ -68,7 +69,7 @@ def _allocate_storages_through_tensors(grow: Grow) -> None:
     kind, base = torch.UntypedStorage, torch._C.StorageBase
 
     def create(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-        if device is None or torch.device(device).type != "tvm":
+        if device is None or torch.device(device).type != device_name():
             placed = kwargs if device is None else {**kwargs, "device": device}
             return base.__new__(cls, *args, **placed)
         (content,) = (*args, *kwargs.values()) or (0,)
@@ -79,18 +80,20 @@ def _allocate_storages_through_tensors(grow: Grow) -> None:
         stock = getattr(kind, name)
 
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return (replacement if self.device.type == "tvm" else stock)(self, *args, **kwargs)
+            return (replacement if self.device.type == device_name() else stock)(
+                self, *args, **kwargs
+            )
 
         setattr(kind, name, method)
 
     def resize(self: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
         if nbytes and nbytes < self.nbytes():
-            raise DeviceError("a storage on the tvm device can shrink only to nothing")
+            raise DeviceError(f"a storage on {self.device} can shrink only to nothing")
         grow(self, nbytes)
         return self
 
-    def refuse(*_: object) -> None:
-        raise DeviceError("a storage on the tvm device has no host memory; call .cpu() first")
+    def refuse(self: torch.UntypedStorage, *_: object) -> None:
+        raise DeviceError(f"a storage on {self.device} has no host memory; call .cpu() first")
 
     kind.__new__ = staticmethod(create)  # type: ignore[method-assign]
     on_device("new", lambda self: kind(device=self.device))
@@ -108,7 +111,8 @@ def _print_from_the_host() -> None:
     def format_values(tensor: torch.Tensor, indent: int) -> str:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         return stock(
-            tensor.detach().cpu() if is_plain and tensor.device.type == "tvm" else tensor, indent
+            tensor.detach().cpu() if is_plain and tensor.device.type == device_name() else tensor,
+            indent,
         )
 
     torch._tensor_str._tensor_str = format_values
@@ -143,12 +147,12 @@ def _make_gloo_the_default() -> None:
 
     def configure(self: Any, backend: Any) -> None:
         stock(self, dist.Backend("gloo") if backend == dist.Backend.UNDEFINED else backend)
-        if "tvm" in self.device_backend_map:
-            self.device_backend_map.setdefault("cpu", self.device_backend_map["tvm"])
+        if device_name() in self.device_backend_map:
+            self.device_backend_map.setdefault("cpu", self.device_backend_map[device_name()])
 
     config.__init__ = configure  # type: ignore[method-assign]
-    dist.Backend.default_device_backend_map["tvm"] = "gloo"
-    dist.Backend.backend_capability["gloo"].append("tvm")
+    dist.Backend.default_device_backend_map[device_name()] = "gloo"
+    dist.Backend.backend_capability["gloo"].append(device_name())
 
 
 def require_known_layouts() -> None:

@@ -138,6 +138,7 @@ class BaseBackend:
 
     def __init__(self, target: Target) -> None:
         self.device, self._target = BackendDevice(target.name), target
+        self.amp_dtypes: Sequence[torch.dtype] = [getattr(torch, x) for x in target.amp_dtypes]
 
     def default_policy(self, dtype: torch.dtype) -> Policy:
         """Under `torch.autocast`, 16-bit dtypes are visible, so they are CUDA's on any hardware."""

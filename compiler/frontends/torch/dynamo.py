@@ -30,6 +30,7 @@ from tvmcast.runtime.core import metrics
 from tvmcast.runtime.core.symbolic import Size, evaluate
 from tvmcast.runtime.device import random, transfer
 from tvmcast.runtime.device.backend import Computation
+from tvmcast.runtime.device.backend import current as current_hardware
 from tvmcast.runtime.errors import ArgumentError, TvmcastError
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arguments import overlapping
@@ -46,6 +47,7 @@ from tvmcast.runtime.torch_compat import (
     without_autocast,
     writes_to,
 )
+from tvmcast.runtime.torch_compat.naming import device_name
 from tvmcast.runtime.torch_compat.tracing import (
     TracingContext,
     aot_autograd,
@@ -135,7 +137,7 @@ class _CompiledSegment:
         self._compiled = CompiledComputation(computation, policy, target)
         self._bound: dict[tuple[int, ...], tuple[Instance, list[weakref.ref[torch.Tensor]]]] = {}
         self._devices = [node.meta["val"].device for node in self._results]
-        self._draws_on_device = any(device.type == "tvm" for device in self._devices)
+        self._draws_on_device = any(device.type == device_name() for device in self._devices)
 
     @functools.cached_property
     def _likes(self) -> list[torch.Tensor]:
@@ -196,12 +198,16 @@ class _CompiledSegment:
             ]
             instance.run("main", sizes, list(map(arrays.address, (*inputs, *results))))
         metrics.count("executions")
-        return [x.to(to) if to.type == "tvm" else x for x, to in zip(results, self._devices)]
+        return [
+            x.to(to) if to.type == device_name() else x for x, to in zip(results, self._devices)
+        ]
 
 
 def _is_on_device(arguments: object) -> bool:
     devices = (getattr(x, "device", x) for x in pytree.tree_leaves(arguments))
-    return any(isinstance(device, torch.device) and device.type == "tvm" for device in devices)
+    return any(
+        isinstance(device, torch.device) and device.type == device_name() for device in devices
+    )
 
 
 def _replayed(first: Any, *args: Any, **kwargs: Any) -> Any:
@@ -403,3 +409,13 @@ def backend(
         if changed or not compiled
         else compiled
     )
+
+
+def default_backend(
+    module: torch.fx.GraphModule, examples: Sequence[object]
+) -> Callable[..., object]:
+    """Compiles a graph of device tensors for a plain `torch.compile`.
+
+    `backend` would run it on the host, so on other hardware the device records it."""
+    is_on_host = current_hardware().device.target == targets.resolve("llvm").name
+    return backend(module, examples) if is_on_host else module.forward

@@ -14,6 +14,7 @@ from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.device import views
 from tvmcast.runtime.device.backend import Computation
 from tvmcast.runtime.torch_compat import OperatorBase, OpOverload, declaration, pytree
+from tvmcast.runtime.torch_compat.naming import device_name
 
 aten = torch.ops.aten
 _READS = (aten._local_scalar_dense.default, aten.item.default)
@@ -61,7 +62,7 @@ def _obstacle(node: Node, allows_gpu: bool) -> str | None:
         if isinstance(value, torch.Tensor):
             if str(value.dtype.to_real()).removeprefix("torch.") not in ITEMSIZE:
                 return f"the dtype {value.dtype} is not supported"
-            places = ("cpu", "tvm", *["cuda"] * allows_gpu)
+            places = ("cpu", device_name(), *["cuda"] * allows_gpu)
             if value.device.type not in places or value.layout is not torch.strided:
                 return f"it is not on a dense tensor on one of the devices {', '.join(places)}"
     if control.is_control(node):

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from tvmcast.runtime.core import versions
+from tvmcast.runtime.torch_compat.naming import device_name
 
 with versions.private_names("transformers"):
     from transformers import core_model_loading, masking_utils, modeling_utils
@@ -105,7 +106,9 @@ def with_mask_options(change: Callable[[dict[str, Any]], dict[str, Any]]) -> Ite
 
 
 def _is_unread(tensor: object = None) -> bool:
-    return is_tracing(tensor) or (isinstance(tensor, torch.Tensor) and tensor.device.type == "tvm")
+    return is_tracing(tensor) or (
+        isinstance(tensor, torch.Tensor) and tensor.device.type == device_name()
+    )
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.ops import Operand, add, apply, mul
 from tvmcast.runtime.core.dtypes import FLOATS, ITEMSIZE, widened
 from tvmcast.runtime.core.symbolic import Shape, Size, at_least, minimum, product
+from tvmcast.runtime.torch_compat.naming import device_name
 
 _MANTISSA_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 SPLITMIX_STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -60,7 +61,7 @@ def _iota(call: Call, length: Operand, *, start: Operand, step: Operand) -> Node
 @lowers("alias_copy detach_copy resolve_conj resolve_neg")
 @lowers("prims::convert_element_type prims::clone prims::copy_strided prims::view_of")
 def _same_values(call: Call, x: Node, *_: object, device: torch.device | None = None) -> Node:
-    if device is not None and device.type not in ("cpu", "cuda", "tvm"):
+    if device is not None and device.type not in ("cpu", "cuda", device_name()):
         raise Unsupported(f"it moves a tensor to {device}")
     return x
 
