@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -47,20 +47,22 @@ def _moved(
     return tensor.to(_renamed(place), non_blocking=non_blocking, **options)
 
 
+def _is_library_asking(frame: FrameType, name: str) -> bool:
+    """Whether an installed package spells out `name`. Dynamo does not, as it reads for a script."""
+    code = frame.f_code
+    is_installed = "/site-packages/" in code.co_filename or "/dist-packages/" in code.co_filename
+    is_library = is_installed or not is_users_file(code.co_filename)
+    is_main = frame.f_globals.get("__name__") == "__main__"
+    return is_library and not is_main and (name in code.co_names or name in code.co_consts)
+
+
 class _Cuda(ModuleType):
     """`torch.cuda`, which is the device's module to a script's own code. An installed library
     gets the truth, or it would reach for CUDA's own kernels."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name in _SHARED_NAMES:
-            caller = sys._getframe(1)
-            file, is_main = (
-                caller.f_code.co_filename,
-                caller.f_globals.get("__name__") == "__main__",
-            )
-            is_installed = "/site-packages/" in file or "/dist-packages/" in file
-            if is_main or (is_users_file(file) and not is_installed):
-                return getattr(module, name)
+        if name in _SHARED_NAMES and not _is_library_asking(sys._getframe(1), name):
+            return getattr(module, name)
         return super().__getattribute__(name)
 
 

@@ -95,6 +95,12 @@ def get_device_name(device: torch.types.Device = None) -> str:
     return f"{device_name()} ({backend.current().device.target})"
 
 
+def _capability(device: torch.types.Device = None) -> dict[str, set[torch.dtype]]:
+    """For `torch.accelerator`. CUDA's `get_device_capability` means something else."""
+    _check(device)
+    return {"supported_dtypes": set(backend.current().dtypes)}
+
+
 def get_device_properties(device: torch.types.Device = None) -> Properties:
     return Properties(get_device_name(device), get_memory_info(device)[1])
 

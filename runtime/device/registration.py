@@ -42,7 +42,7 @@ def register(
     collectives.register()
     patches.apply(module, identity, memory_ops.resize_storage, _backward_pass)
     generators.allow_on_device()
-    streams.replace_generic_events()
+    streams.serve_generic_types()
     compilers.replace_inductor(compiler)
     compilers.allow_flex_attention()
     other_packages.apply()

@@ -174,6 +174,10 @@ def give_address(handle: torch.UntypedStorage, storage: Storage) -> None:
 def storage_of(tensor: torch.Tensor) -> Storage:
     try:
         return tensor.untyped_storage()._tvmcast  # type: ignore[attr-defined]
+    except NotImplementedError:
+        # torch.func's wrappers have no storage of their own.
+        handle = torch.func.debug_unwrap(tensor).untyped_storage()
+        return handle._tvmcast  # type: ignore[attr-defined]
     except AttributeError:
         raise DeviceError("this tensor's memory does not belong to the tvm device") from None
 

@@ -72,19 +72,25 @@ class Event(torch.Event):
         return 1000 * (end._seconds - self._seconds)
 
 
-def replace_generic_events() -> None:
-    """Makes `torch.Event` give the device's events. Its own would need a C++ device to time."""
-    construct, stock_record = native_types.constructor(torch.Event), torch.Stream.record_event
+def serve_generic_types() -> None:
+    """Makes `torch.Event` and `torch.Stream` act on the queue, which their C++ cannot reach."""
+    construct = native_types.constructor(torch.Event)
+    stock_record, stock_synchronize = torch.Stream.record_event, torch.Stream.synchronize
+
+    def is_ours(owner: torch.Event | torch.Stream) -> bool:
+        return owner.device.type == the_device().type
 
     def create(cls: type, *args: Any, **options: Any) -> torch.Event:
         stock = construct(cls, args, options)
-        if cls is not torch.Event or stock.device.type != the_device().type:
+        if cls is not torch.Event or not is_ours(stock):
             return stock
         return Event(options.get("enable_timing", False), options.get("blocking", False))
 
     def record_event(self: torch.Stream, event: Any = None) -> torch.Event:
-        is_ours = self.device.type == the_device().type
-        return Stream().record_event(event) if is_ours else stock_record(self, event)
+        return Stream().record_event(event) if is_ours(self) else stock_record(self, event)
+
+    def synchronize(self: torch.Stream) -> None:
+        return Stream().synchronize() if is_ours(self) else stock_synchronize(self)
 
     native_types.set_methods(torch.Event, __new__=staticmethod(create))
-    native_types.set_methods(torch.Stream, record_event=record_event)
+    native_types.set_methods(torch.Stream, record_event=record_event, synchronize=synchronize)

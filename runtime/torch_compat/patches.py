@@ -137,6 +137,7 @@ def _answer_for_the_accelerator(module: ModuleType) -> None:
         for namespace in (torch.accelerator, torch.accelerator.memory):
             setattr(namespace, name, getattr(module, name))
     torch.accelerator.synchronize = module.synchronize
+    torch.accelerator.get_device_capability = module._capability
 
 
 def _make_gloo_the_default() -> None:

@@ -23,7 +23,9 @@ TRAINING = """
     model, x = Model(4, 2).to(device), torch.randn(3, 4)
     x = x.pin_memory().cuda(non_blocking=True) if device == "cuda" else x
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device)
-    fast = torch.compile(lambda x: model(x) + torch.ones(2, device=device))
+    fast = torch.compile(
+        lambda x: model(x) + torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu")
+    )
     with torch.autocast(device_type=device, dtype=torch.bfloat16):
         y = fast(x)
     scaler.scale(y.float().sum()).backward()
@@ -83,6 +85,7 @@ def test_a_device_takes_its_owners_name_and_its_targets_amp_dtypes():
     script = """
         import pytest, torch, tvmcast
         from tvmcast.compiler.backends.target import Target
+        from tvmcast.runtime.device import backend
 
         for name in ("", "Acme", "npu2", "a:b", 1, "cuda", "hip", "nn", "eval", "leaf", "for"):
             with pytest.raises(ValueError, match="^name "):
@@ -100,6 +103,10 @@ def test_a_device_takes_its_owners_name_and_its_targets_amp_dtypes():
             with region:
                 assert layer(x).dtype is torch.bfloat16
         assert torch.rand(2, device="acme", generator=torch.Generator("acme")).is_acme
-        print(x @ x, tvmcast.metrics().fallbacks)
+        # On other hardware than the host, the device itself runs torch.compile's graphs.
+        backend.current().device = backend.BackendDevice("other")
+        y = torch.compile(lambda x: x @ x)(x)
+        assert "matmul" in str(tvmcast.pending(y))
+        print(y, tvmcast.metrics().fallbacks)
     """
     assert run_script(script).endswith("[2., 2.]], device='acme:0') {}")

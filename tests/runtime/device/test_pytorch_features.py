@@ -81,6 +81,15 @@ def test_reverse_mode_transforms_match_eager(name, device):
     assert_same(on_host(on(device)), on("cpu"))
 
 
+def test_grad_goes_through_batch_norm_with_running_statistics(device):
+    def on(place):
+        model = nn.BatchNorm1d(4).eval().to(place)
+        return func.grad(lambda x: model(x).square().sum())(x.to(place))
+
+    x = randn(5, 4)
+    assert_same(on(device).cpu(), on("cpu"))
+
+
 @pytest.mark.parametrize("prepare", [lambda f: f, torch.compile], ids=["eager", "compiled"])
 def test_flex_attention_and_its_gradients_match_masked_attention(prepare, device):
     leaves = [*(randn(1, 2, 6, 4) for _ in range(3)), randn(2)]
@@ -127,6 +136,8 @@ def test_an_untimed_event_runs_nothing_and_has_no_time(device):
     assert "add" in str(tvmcast.pending(y))
     with pytest.raises(RuntimeError, match="enable_timing=True"):
         event.elapsed_time(event)
+    torch.accelerator.current_stream().synchronize()
+    assert tvmcast.metrics().executions == 1
 
 
 def test_the_device_has_a_name_and_properties(device):
@@ -134,6 +145,7 @@ def test_the_device_has_a_name_and_properties(device):
     assert properties.name == torch.tvm.get_device_name(device)
     assert properties.name.startswith("tvm (llvm")
     assert properties.total_memory == torch.accelerator.get_memory_info()[1]
+    assert torch.bfloat16 in torch.accelerator.get_device_capability()["supported_dtypes"]
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
         torch.tvm.get_device_name(1)
 

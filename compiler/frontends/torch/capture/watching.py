@@ -163,8 +163,9 @@ class Watch(TorchFunctionMode):
         # PyTorch cannot trace its own, whose sizes depend on the lengths.
         result = self._repeats.call(_TRACEABLE.get(function, function), args, kwargs)
         if name in _VIEW_OR_COPY and args and (name != "to" or "memory_format" in kwargs):
-            is_copy = result.layout is torch.strided and storage_id(result) != storage_id(args[0])
-            sides = [args[0], result]
+            # Inside `vmap`, the storage is that of the wrapped tensor.
+            sides = [torch.func.debug_unwrap(x) for x in (args[0], result)]
+            is_copy = result.layout is torch.strided and len(set(map(storage_id, sides))) > 1
             self._views_or_copies.append((sides, list(map(writes_to, sides)), is_copy))
         return result
 

@@ -176,5 +176,8 @@ def test_inputs_that_vary_alike_are_still_apart():
 
 
 def test_a_model_that_uses_vmap_compiles():
-    model, x = layers(lambda _, y: torch.vmap(torch.dot)(y, y.tanh())[:, None] + y), randn(3, 8)
+    model, x = (
+        layers(lambda _, y: torch.vmap(lambda row: row.reshape(-1) @ row.tanh())(y)[:, None] + y),
+        randn(3, 8),
+    )
     assert_same(tvmcast.compile(model, (x,))(x), model(x))
