@@ -68,7 +68,9 @@ def test_only_the_ops_that_packing_makes_lack_a_plain_form():
 
 def small_bert(_):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    model = transformers.BertModel(transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes))
+    model = transformers.BertModel(
+        transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    )
     return model.eval(), (torch.randint(50, (2, 7)),)
 
 
