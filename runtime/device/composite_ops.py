@@ -4,7 +4,15 @@ from collections.abc import Callable
 
 import torch
 
-from tvmcast.runtime.device import ctc, grouped, masked_writes, packed_sequences, recording, storage
+from tvmcast.runtime.device import (
+    ctc,
+    grouped,
+    masked_writes,
+    packed_sequences,
+    recording,
+    recurrent_modules,
+    storage,
+)
 from tvmcast.runtime.device.schemas import Op, schema_of
 from tvmcast.runtime.errors import ArgumentError
 
@@ -112,7 +120,8 @@ KERNELS: dict[Op, Callable[..., object]] = {
     aten._amp_update_scale_.default: _update_scale,
 }
 DIFFERENTIABLE: dict[Op, Callable[..., object]] = {
-    **packed_sequences.KERNELS,
+    **recurrent_modules.KERNELS,
+    aten._pad_packed_sequence.default: packed_sequences.pad,
     **dict.fromkeys([aten.ctc_loss.IntList, aten.ctc_loss.Tensor], ctc.loss),
     aten.bilinear.default: _bilinear,
     aten._thnn_fused_lstm_cell.default: _lstm_cell,

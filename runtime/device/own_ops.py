@@ -19,8 +19,11 @@ def _like_first(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _history_like(cell: str, inputs: Tensor, weight: Tensor, bias: Tensor, state: Tensor) -> Tensor:
-    return state.new_empty(state.shape[0], inputs.shape[0] + 1, *state.shape[1:])
+def _states_like(cell: str, inputs: Tensor, weight: Tensor, bias: Tensor, state: Any) -> Any:
+    # The comparison also tells symbolic sizes that they are equal.
+    if any(x.shape[0] != inputs.shape[1] for x in state):
+        raise ValueError("the state has another batch size than the inputs")
+    return [*(x.new_empty(inputs.shape[0], *x.shape) for x in state), *map(_like_first, state)]
 
 
 fourier = _define(
@@ -35,16 +38,18 @@ ctc = _define(f"ctc({_CTC}) -> Tensor", lambda x, *_: x.new_empty(x.shape[1]))
 """Each sequence's loss. No target that fits its frames has more than `longest` labels."""
 ctc_gradient = _define(f"ctc_gradient({_CTC}) -> Tensor", _like_first)
 
-recurrent = _define(
-    "recurrent(str cell, Tensor inputs, Tensor weight, Tensor bias, Tensor state) -> Tensor",
-    _history_like,
+_LAYER = "str cell, Tensor inputs, Tensor weight, Tensor bias, Tensor[] state"
+recurrent = _define(f"recurrent({_LAYER}) -> Tensor[]", _states_like)
+"""Each state of a layer after every step, then after the last. `weight` is as PyTorch holds it."""
+recurrent_backward = _define(
+    f"recurrent_backward({_LAYER}, Tensor[] after, Tensor?[] gradients) -> Tensor[]",
+    lambda cell, *args: [_like_first(x) for x in (*args[:3], *args[3])],
 )
-"""A recurrent layer's initial state and each step's. `weight` is as PyTorch's layers hold it."""
 recurrent_adjoint = _define(
     "recurrent_adjoint(Tensor gradient, Tensor gates, Tensor states, Tensor weight) -> Tensor",
     _like_first,
 )
-"""The gradient of each of those states, by backpropagation through time."""
+"""The gradient of the initial states and of each step's, by backpropagation through time."""
 
 selected = _define(
     "selected(Tensor mask, SymInt count) -> Tensor",

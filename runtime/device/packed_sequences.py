@@ -1,18 +1,11 @@
 """Packed sequences. Their lengths become positions on the host, which are inputs of the graph."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tvmcast.runtime.device import recurrent_layer
-from tvmcast.runtime.device.schemas import Op
 from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.torch_compat import DispatchKey, dispatcher
-
-aten = torch.ops.aten
 
 
 def _counts(name: str, counts: Tensor) -> Tensor:
@@ -58,7 +51,7 @@ def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]
     return _rows(x.flatten(0, 1), present.flatten().nonzero()[:, 0]), present.sum(1)
 
 
-def _pad(
+def pad(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: float, total_length: int
 ) -> tuple[Tensor, Tensor]:
     present = _presence(data, batch_sizes)
@@ -70,39 +63,21 @@ def _pad(
     return padded.transpose(0, 1) if batch_first else padded, present.sum(0)
 
 
-def _layers(op: Op, /, *args: Any) -> tuple[Tensor, ...]:
-    """Runs recurrent layers with each sequence, reversed or not, padded only at its end."""
-    data, batch_sizes, initial, parameters, has_bias, layers, dropout, train, bidirectional = args
-    cell, directions, each = op.overloadpacket.__name__, 1 + bidirectional, 2 + 2 * has_bias
-    if len(parameters) != layers * directions * each:
-        return dispatcher.run_kernel(op, DispatchKey.CompositeImplicitAutograd, *args)
-    present = _presence(data, batch_sizes)
-    (step, sequence), lengths, batch = present.nonzero().T, present.sum(0), present.shape[1]
-    orders = step * batch + sequence, (lengths[sequence] - 1 - step) * batch + sequence
-    ends = lengths * batch + torch.arange(batch, device="cpu")
-    states = torch.stack([initial] if isinstance(initial, Tensor) else initial, 1)
-    if states.shape != (layers * directions, 1 + (cell == "lstm"), batch, parameters[1].shape[1]):
-        raise ArgumentError(f"the hidden state does not fit these layers and {batch} sequences")
-    finals = []
-    for layer in range(layers):
-        data = torch.dropout(data, dropout, train) if layer else data
-        outputs = []
-        for number, order in enumerate(orders[:directions], layer * directions):
-            input_weight, weight, *biases = parameters[number * each :][:each]
-            biases = biases or [weight.new_zeros(len(weight))] * 2
-            projected = torch.nn.functional.linear(data, input_weight, biases[0])
-            inputs = _spread(projected, order, present.shape)
-            history = recurrent_layer.history(cell, inputs, weight, biases[1], states[number])
-            outputs.append(_rows(history[0].flatten(0, 1), order + batch))
-            finals.append(history.flatten(1, 2).index_select(1, ends.to(data.device)))
-        data = torch.cat(outputs, 1)
-    return data, *(torch.stack(state) for state in zip(*finals))
+class Steps:
+    """Lays out packed rows for recurrent layers: reversed or not, each is padded at its end."""
 
+    def __init__(self, data: Tensor, batch_sizes: Tensor) -> None:
+        present = _presence(data, batch_sizes)
+        (step, sequence), lengths = present.nonzero().T, present.sum(0)
+        self._grid, self.batch = present.shape, present.shape[1]
+        self._orders = [x * self.batch + sequence for x in (step, lengths[sequence] - 1 - step)]
+        self._ends = (lengths - 1) * self.batch + torch.arange(self.batch, device="cpu")
 
-KERNELS: dict[Op, Callable[..., object]] = {
-    aten._pad_packed_sequence.default: _pad,
-    **{
-        op: functools.partial(_layers, op)
-        for op in (aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data)
-    },
-}
+    def to_steps(self, rows: Tensor, reverse: int) -> Tensor:
+        return _spread(rows, self._orders[reverse], self._grid)
+
+    def from_steps(self, steps: Tensor, reverse: int) -> Tensor:
+        return _rows(steps.flatten(0, 1), self._orders[reverse])
+
+    def final(self, steps: Tensor, last: Tensor) -> Tensor:
+        return _rows(steps.flatten(0, 1), self._ends)

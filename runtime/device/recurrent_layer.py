@@ -1,19 +1,18 @@
 """One direction of a recurrent layer, whose graph is the same size for any number of steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tvmcast.runtime.device import own_ops
-from tvmcast.runtime.errors import UnsupportedOpError
 
-history = own_ops.recurrent
+Tensors = Sequence[Tensor]
 
 
 def _jacobians(
-    cell: str, from_input: Tensor, from_hidden: Tensor, before: Tensor, after: Tensor
+    cell: str, from_input: Tensor, from_hidden: Tensor, before: Tensors, after: Tensors
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The derivatives of each state after a step: by the input's projection, by the hidden
     state's projection, and directly by each state before the step."""
@@ -43,32 +42,75 @@ def _jacobians(
         ]
         sides = (torch.cat([*shared, x], -1)[None] for x in (by_candidate, by_candidate * reset))
         return next(sides), next(sides), update[None, None]
-    gates = 1 - after * after if cell == "rnn_tanh" else (after > 0).to(after.dtype)
+    output = after[0][None]
+    gates = 1 - output * output if cell == "rnn_tanh" else (output > 0).to(output.dtype)
     return gates, gates, zero[None, None]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.cell = inputs[0]
-    ctx.save_for_backward(*inputs[1:4], output)
+def _unrolled_adjoint(gradient: Tensor, gates: Tensor, states: Tensor, weight: Tensor) -> Tensor:
+    """`own_ops.recurrent_adjoint` in ops that have derivatives of their own."""
+    totals = [gradient[:, -1]]
+    for time in reversed(range(gates.shape[1])):
+        spread = totals[-1].repeat(1, 1, weight.shape[0] // weight.shape[1])
+        hidden, *rest = gradient[:, time] + (totals[-1][:, None] * states[:, :, time]).sum(0)
+        totals.append(torch.stack([hidden + (spread * gates[:, time]).sum(0) @ weight, *rest]))
+    return torch.stack(totals[::-1], 1)
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    dtype = torch.promote_types(gradient.dtype, torch.float32)
-    from_input, weight, bias, states = (x.to(dtype) for x in ctx.saved_tensors)
-    before, after = states[:, :-1], states[:, 1:]
+def gradients(
+    cell: str,
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    state: Tensors,
+    after: Tensors,
+    given: Sequence[Tensor | None],
+    adjoint: Callable[..., Tensor] = own_ops.recurrent_adjoint,
+) -> list[Tensor]:
+    """What `own_ops.recurrent_backward` is made of. `given` has a gradient for each result."""
+    dtype = torch.promote_types(inputs.dtype, torch.float32)
+    inputs, weight, bias = (x.to(dtype) for x in (inputs, weight, bias))
+    after = [x.to(dtype) for x in after]
+    before = [torch.cat([x[None].to(dtype), later])[:-1] for x, later in zip(state, after)]
     from_hidden = torch.nn.functional.linear(before[0], weight, bias)
-    by_input, by_hidden, by_states = _jacobians(ctx.cell, from_input, from_hidden, before, after)
-    totals = own_ops.recurrent_adjoint(gradient.to(dtype), by_hidden, by_states, weight)
+    by_input, by_hidden, by_states = _jacobians(cell, inputs, from_hidden, before, after)
+    direct = []
+    for each, last in zip(given, given[len(state) :]):
+        total = inputs.new_zeros(inputs.shape[0] + 1, *state[0].shape)
+        total = total if each is None else torch.cat([total[:1], each.to(dtype)])
+        if last is not None:
+            total = total + torch.cat([torch.zeros_like(after[0]), last[None].to(dtype)])
+        direct.append(total)
+    totals = adjoint(torch.stack(direct), by_hidden, by_states, weight)
     spread = totals[:, 1:].repeat(1, 1, 1, weight.shape[0] // weight.shape[1])
     input_grad = (spread * by_input).sum(0)
     hidden_grad = input_grad if by_hidden is by_input else (spread * by_hidden).sum(0)
     rows = hidden_grad.flatten(0, 1)
-    return None, input_grad, rows.T @ before[0].flatten(0, 1), rows.sum(0), totals[:, 0]
+    found = input_grad, rows.T @ before[0].flatten(0, 1), rows.sum(0), *totals[:, 0]
+    return [x.to(state[0].dtype) for x in found]
 
 
-def _refuse(*_: object) -> None:
-    raise UnsupportedOpError("a recurrent layer on a packed sequence has no second derivative")
+class _Steps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cell: str, *operands: Tensor) -> tuple[Tensor, ...]:
+        results = own_ops.recurrent(cell, *operands[:3], operands[3:])
+        ctx.cell = cell
+        ctx.save_for_backward(*operands, *results[: len(results) // 2])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(given) // 2
+        args = ctx.cell, *saved[:3], saved[3:-count], saved[-count:], given
+        if torch.is_grad_enabled():
+            return None, *gradients(*args, adjoint=_unrolled_adjoint)
+        return None, *own_ops.recurrent_backward(*args)
 
 
-torch.library.register_autograd(history, _backward, setup_context=_save)
-torch.library.register_autograd(own_ops.recurrent_adjoint, _refuse)
+def run(
+    cell: str, inputs: Tensor, weight: Tensor, bias: Tensor, state: Tensors
+) -> tuple[Tensors, Tensors]:
+    """Each state after every step of the projected `inputs`, and each after the last."""
+    results = _Steps.apply(cell, inputs, weight, bias, *state)
+    return results[: len(state)], results[len(state) :]

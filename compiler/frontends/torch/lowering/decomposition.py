@@ -8,7 +8,7 @@ import torch
 
 from tvmcast.compiler.frontends.torch.capture.recipes import Unrepeatable, call_key, metadata_key
 from tvmcast.compiler.frontends.torch.sizes import Unsupported
-from tvmcast.runtime.device import complex_formulas
+from tvmcast.runtime.device import complex_formulas, own_ops, recurrent_layer
 from tvmcast.runtime.torch_compat import (
     DispatchKey,
     OperatorBase,
@@ -62,6 +62,8 @@ def candidates(op: OpOverload, is_complex: bool = False) -> list[Callable[..., o
     is_complex = is_complex or op is torch.ops.aten.stft.default
     if is_complex and (formula := complex_formulas.formula_for(op)):
         return [formula]
+    if op is own_ops.recurrent_backward:
+        return [recurrent_layer.gradients]
     found = [op.decompose] if is_composite(op) else []
     found += [table[op] for table in (_core_table(), decomposition_table) if op in table]
     return list(dict.fromkeys(found))

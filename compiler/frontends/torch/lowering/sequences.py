@@ -1,4 +1,4 @@
-"""The CTC loss, and recurrent layers that are being trained."""
+"""The CTC loss, and the device's recurrent layers."""
 
 import math
 from typing import Any, NamedTuple
@@ -117,9 +117,19 @@ def _ctc_gradient(call: Call, *args: Any) -> Node:
 
 
 @lowers("tvmcast::recurrent")
-def _recurrent(call: Call, cell: str, *operands: Node) -> Node:
-    inputs, weight, bias, state = (computing(x, call.dtype) for x in operands)
-    return ops.recurrent(cell, inputs, ops.transposed(weight), bias, state, False)
+def _recurrent(
+    call: Call, cell: str, inputs: Node, weight: Node, bias: Node, state: list[Node]
+) -> list[Node]:
+    inputs, weight, bias, *state = (
+        computing(x, call.dtype) for x in (inputs, weight, bias, *state)
+    )
+    initial, steps = ops.concat([ops.with_rank(x, 3) for x in state], 0), inputs.shape[0]
+    history = ops.recurrent(cell, inputs, ops.transposed(weight), bias, initial, False)
+    return [
+        ops.narrow(ops.narrow(history, 0, at, 1), 1, *span)
+        for span in ((1, steps), (steps, 1))
+        for at in range(len(state))
+    ]
 
 
 @lowers("tvmcast::recurrent_adjoint")
