@@ -118,3 +118,14 @@ def _instance_norm(
     _, deviations, spread = moments(x, range(2, x.rank))
     normalized = mul(deviations, _inverse_deviation(spread, eps))
     return _affine(normalized, *_per_channel(x, weight, bias))
+
+
+@lowers("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    call: Call, gradient: Node, direction: Node, length: Node, norm: Node, dim: int
+) -> tuple[Node, Node]:
+    gradient, direction = computing(gradient, call.dtype), computing(direction, call.dtype)
+    length, norm = (along(computing(x, call.dtype), dim, direction.rank) for x in (length, norm))
+    others = [axis for axis in range(direction.rank) if axis != dim]
+    by_length = div(ops.reduce("add", mul(gradient, direction), others), norm)
+    return mul(div(length, norm), sub(gradient, mul(direction, div(by_length, norm)))), by_length
