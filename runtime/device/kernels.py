@@ -13,6 +13,7 @@ from tvmcast.runtime.device import (
     memory_ops,
     optimizers,
     recording,
+    sparse_rows,
     trace,
 )
 from tvmcast.runtime.device.schemas import Op, schema_of
@@ -26,7 +27,6 @@ _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "_"
 # Composite ops that are quicker to record, or to run, than their decompositions.
 _KEPT_WHOLE = (
     *(aten.linear.default, aten.matmul.default),
-    *(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input),
     *(aten.layer_norm.default, aten.rms_norm.default, aten.group_norm.default),
 )
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, int, float, bool, type(None)})
@@ -124,6 +124,7 @@ def _register(op: Op, kernel: Callable[..., object], *keys: str) -> None:
 
 def register() -> None:
     own = {**memory_ops.KERNELS, **composite_ops.KERNELS, **optimizers.KERNELS}
+    own |= sparse_rows.GRADIENTS
     for name in dispatcher.op_names():
         if name.startswith("aten::") and _needs_our_kernel(name):
             base, _, overload = name.removeprefix("aten::").partition(".")
@@ -132,6 +133,10 @@ def register() -> None:
     for op, kernel in own.items():
         _register(op, kernel, "PrivateUse1")
     _libraries["_"].fallback(dispatcher.hidden_from_dynamo(_record), "PrivateUse1")
+    for op, kernel in sparse_rows.KERNELS.items():
+        _register(op, kernel, "SparsePrivateUse1")
+    for key in ("SparsePrivateUse1", "SparseCsrPrivateUse1"):
+        _libraries["_"].fallback(dispatcher.hidden_from_dynamo(sparse_rows.refuse), key)
     whole = {op: _kept_whole(op) for op in _KEPT_WHOLE} | {aten.batch_norm.default: _batch_norm()}
     whole[aten.scaled_dot_product_attention.default] = _attention()
     for op, kernel in (whole | composite_ops.DIFFERENTIABLE).items():
