@@ -41,6 +41,8 @@ class InferredOp:
     """The tensor that an in-place op writes to, if it is dense and of the result's dtype."""
     checks_values: bool
     """Whether the op raises for some values of its operands."""
+    takes_floats: bool
+    """Whether the op lifts numbers and computes in floats, so that 1 and 1.0 mean the same."""
 
 
 def _layout(tensor: torch.Tensor | None) -> Layout | None:
@@ -139,7 +141,9 @@ def inferred_op(
         if target.numel() and views.is_dense(sizes, strides):
             replaces = Factory((sizes, strides, 0, target.dtype))
     factories = [x and Factory(x) for x in layouts]
-    return InferredOp(signature, factories, parts, container, replaces, checks_values)
+    dtypes = (getattr(x, "dtype", torch.bool) for x in (signature.shapes, *args[:1]))
+    takes_floats = schema.lifts_numbers and any(x.is_floating_point for x in dtypes)
+    return InferredOp(signature, factories, parts, container, replaces, checks_values, takes_floats)
 
 
 def is_liftable(value: object) -> TypeGuard[float]:

@@ -43,7 +43,7 @@ def _describe(schema: Schema, key: str | int, value: Any, operands: list[Any]) -
 def _examine(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[InferredOp | str, list[Any]]:
-    """Infers the op, and lists its operands: nodes, and the tensors that have none yet."""
+    """Infers the op, and lists its operands: nodes, and the tensors and numbers without one."""
     described: list[object] = [schema, torch.get_default_dtype()]
     operands: list[Any] = []
     arguments: Any = enumerate(args)
@@ -54,15 +54,18 @@ def _examine(
         kind = type(value)
         if kind is Tensor or kind is Parameter:
             if not value.is_cpu and not schema.outs:
+                try:
+                    memory = getattr(value.untyped_storage(), "_tvmcast", None)
+                except NotImplementedError:
+                    return "it has an operand that is not dense", []
                 sizes, strides, dtype = value.shape, value.stride(), value.dtype
-                memory = getattr(value.untyped_storage(), "_tvmcast", None)
                 if memory is not None and (kind is Tensor or memory.is_weight):
                     node = memory.views.get((sizes, strides, value.storage_offset(), dtype))
                     operands.append(value if node is None or value.is_neg() else node)
                     described.append((sizes, strides, dtype))
                     continue
         elif schema.lifts_numbers and is_liftable(value):
-            operands.append(number(value))
+            operands.append(value)
             described.append(kind)
             continue
         elif value is None or kind is int or kind is bool:
@@ -84,10 +87,14 @@ def _examine(
     return inferred, operands
 
 
-def _node_of(tensor: Tensor) -> Node:
-    if tensor.is_cpu:
-        return transfer.host_node(tensor, Shape(tensor.dtype, tuple(tensor.shape)))
-    return storage.read(tensor)
+def _node_of(value: Tensor | float, takes_floats: bool = False) -> Node:
+    if not isinstance(value, Tensor):
+        # One graph then serves a learning rate of 1, and later of 0.5.
+        is_exact = takes_floats and type(value) is int and float(value) == value
+        return number(float(value) if is_exact else value)
+    if value.is_cpu:
+        return transfer.host_node(value, Shape(value.dtype, tuple(value.shape)))
+    return storage.read(value)
 
 
 def write(target: Tensor, node: Node, may_repeat: bool = False) -> None:
@@ -133,6 +140,9 @@ def try_recording(
     """The op's result, or as a string the reason why it cannot be recorded.
 
     With `part_of`, it belongs to the op that was recorded there, and is not counted again."""
+    if schema.step_size and not kwargs and storage.is_weight(args[0]):
+        # PyTorch leaves out an argument that has its default, as a learning rate of 1 does.
+        kwargs = {schema.step_size: 1}
     with trace.lock:
         inferred, operands = _examine(schema, args, kwargs)
         if type(inferred) is not InferredOp:
@@ -143,7 +153,7 @@ def try_recording(
             operands.append(number(random.next_seed()))
         for at, operand in enumerate(operands):
             if type(operand) is not Node:
-                operands[at] = _node_of(operand)
+                operands[at] = _node_of(operand, inferred.takes_floats)
         signature = inferred.signature
         signature = signature.guarded if trace.local.guards_overflow else signature
         node, current = Node(signature, operands, part_of or scope.here()), trace.local.trace

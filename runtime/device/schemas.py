@@ -62,6 +62,9 @@ class Schema:
         self.overwrites = self.name in _OVERWRITING.split()
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.lifts_numbers = self.name.removesuffix("_") in _TAKE_NUMBERS.split()
+        scales = (p.name for p in parameters if p.kwarg_only and p.name in ("alpha", "value"))
+        self.step_size = next(scales, "") if self.is_in_place and self.lifts_numbers else ""
+        """The keyword by which an in-place op scales what it adds, if it has one."""
         self.tensor_parameters = keys({p.name for p in parameters if str(p.type) == "Tensor"})
         self.unwrapped_positions = [at for at in self.tensor_parameters if isinstance(at, int)]
         """The positions of tensor parameters for which the op does not accept a bare number."""

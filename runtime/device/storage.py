@@ -213,6 +213,10 @@ def note_use(tensor: torch.Tensor) -> None:
         storage_of(tensor).is_weight = True
 
 
+def is_weight(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu and storage_of(tensor).is_weight
+
+
 def read(tensor: torch.Tensor) -> Node:
     storage = storage_of(tensor)
     if not storage.is_weight and type(tensor) is not torch.Tensor:

@@ -149,3 +149,20 @@ def test_batch_norm_sees_new_statistics_and_checks_them(device):
         one = torch.ones(1).to(device)
         with pytest.raises(RuntimeError, match="should contain 5 elements"):
             torch.nn.functional.batch_norm(x.to(device), one, one)
+
+
+def test_a_number_that_turns_from_int_to_float_compiles_nothing(device):
+    def step(place, number):
+        weight = torch.nn.Parameter(torch.arange(3.0).to(place))
+        loss = (weight.clamp(max=number) * weight).sum() * number + (weight > number).sum()
+        loss.backward()
+        with torch.no_grad():
+            weight.sub_(weight.grad, alpha=number)
+        torch.optim.SGD([weight], lr=number).step()
+        return weight.detach().cpu()
+
+    for number in (1, 0.5, 3):
+        assert_same(step(device, number), step("cpu", number))
+        assert graphs_needed() == 1
+    # Integers keep all their digits.
+    assert (torch.tensor(2**60).to(device) + 1).item() == 2**60 + 1
