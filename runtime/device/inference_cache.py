@@ -21,10 +21,10 @@ _MOST_PATTERNS = 1 << 14
 _COPY_SIZES = """_log_softmax _log_softmax_backward_data _safe_softmax _softmax
     _softmax_backward_data _to_copy addmm baddbmm bernoulli bmm clone embedding
     embedding_dense_backward fill flip full full_like gelu gelu_backward layer_norm
-    linalg_vector_norm linear masked_fill matmul mean mm native_dropout native_dropout_backward
-    native_layer_norm native_layer_norm_backward nll_loss_backward nll_loss_forward ones ones_like
-    recurrent recurrent_backward rms_norm sum tril triu zero zeros zeros_like
-    _scaled_dot_product_flash_attention_for_cpu
+    linalg_vector_norm linear linear_backward masked_fill matmul mean mm native_dropout
+    native_dropout_backward native_layer_norm native_layer_norm_backward nll_loss_backward
+    nll_loss_forward ones ones_like recurrent recurrent_backward rms_norm sum tril triu zero zeros
+    zeros_like _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_flash_attention_for_cpu_backward"""
 _known: dict[Hashable, tuple[InferredOp, list[int]]] = {}
 

@@ -25,10 +25,8 @@ aten = torch.ops.aten
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "_")}
 
 # Composite ops that are quicker to record, or to run, than their decompositions.
-_KEPT_WHOLE = (
-    *(aten.linear.default, aten.matmul.default),
-    *(aten.layer_norm.default, aten.rms_norm.default, aten.group_norm.default),
-)
+_KEPT_WHOLE = (aten.matmul, aten.layer_norm, aten.rms_norm, aten.group_norm)
+_LINEAR = aten.linear.default
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, int, float, bool, type(None)})
 # PyTorch's portable kernels for these only handle metadata, or call ops that we record.
 _PORTABLE = """_foreach_ _unsafe_view unsafe_split resize_as _resize_output as_strided_scatter sym_
@@ -86,6 +84,36 @@ def _kept_whole(op: Op) -> Callable[..., object]:
     return run
 
 
+def _linear() -> Callable[..., object]:
+    """Trains a linear layer with one op each way. Its parts are a dozen, most of them views."""
+    whole = _kept_whole(_LINEAR)
+
+    def run(x: Any, weight: Any, bias: Any = None) -> object:
+        # Autograd's kernel saves both operands, as the parts do only if both need a gradient.
+        is_regular = (
+            weight.requires_grad
+            and x.requires_grad
+            and _PLAIN.issuperset(map(type, (x, weight, bias)))
+            and weight.ndim == 2 <= x.ndim
+            and (bias is None or bias.shape == weight.shape[:1])
+            and x.layout is weight.layout is torch.strided
+            and x.is_floating_point()
+            and x.is_contiguous()
+        )
+        if is_regular and not dispatcher.is_transforming():
+            return dispatcher.run_kernel(_LINEAR, DispatchKey.Autograd, x, weight, bias)
+        return whole(x, weight, bias)
+
+    return run
+
+
+def _linear_below_autograd(*args: object) -> object:
+    result = recording.try_recording(schema_of(_LINEAR), args, {})
+    if type(result) is str:
+        return dispatcher.run_kernel(_LINEAR, DispatchKey.CompositeImplicitAutograd, *args)
+    return result
+
+
 def _batch_norm() -> Callable[..., object]:
     """Records batch norm as one op where it updates no statistics."""
     op = aten.batch_norm.default
@@ -137,12 +165,15 @@ def register() -> None:
         _register(op, kernel, "SparsePrivateUse1")
     for key in ("SparsePrivateUse1", "SparseCsrPrivateUse1"):
         _libraries["_"].fallback(dispatcher.hidden_from_dynamo(sparse_rows.refuse), key)
-    whole = {op: _kept_whole(op) for op in _KEPT_WHOLE} | {aten.batch_norm.default: _batch_norm()}
+    whole = {op.default: _kept_whole(op.default) for op in _KEPT_WHOLE}
+    whole[aten.batch_norm.default] = _batch_norm()
     whole[aten.scaled_dot_product_attention.default] = _attention()
     for op, kernel in (whole | composite_ops.DIFFERENTIABLE).items():
         _register(op, kernel, "PrivateUse1", "AutogradPrivateUse1")
     for op, kernel in composite_ops.BEFORE_AUTOGRAD.items():
         _register(op, kernel, "AutogradPrivateUse1")
+    _register(_LINEAR, _linear(), "AutogradPrivateUse1")
+    _register(_LINEAR, _linear_below_autograd, "PrivateUse1")
     _register(attention.BACKWARD, attention.backward, "AutogradPrivateUse1")
     _libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     register_autocast(autocast.default_policy(torch.float16))

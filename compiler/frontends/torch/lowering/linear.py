@@ -87,6 +87,15 @@ def _linear(call: Call, x: Node, weight: Node, bias: Node | None) -> Node:
     return _project(x, weight, bias)
 
 
+@lowers("linear_backward")
+def _linear_backward(call: Call, x: Node, gradient: Node, weight: Node, _: object) -> Any:
+    if 0 in (*x.shape, *gradient.shape):
+        return [0, 0, 0]
+    x, gradient = (ops.reshape(y, (product(y.shape[:-1]), y.shape[-1])) for y in (x, gradient))
+    by_weight = _product(ops.transposed(gradient), x)
+    return [_product(gradient, weight), by_weight, ops.reduce("add", gradient, [0])]
+
+
 @lowers("addmm.default baddbmm.default addmv addbmm")
 def _add_product(
     call: Call, base: Node, left: Node, right: Node, *, beta: Operand, alpha: Operand
