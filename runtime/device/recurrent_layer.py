@@ -1,5 +1,6 @@
 """One direction of a recurrent layer, whose graph is the same size for any number of steps."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tvmcast.runtime.device import own_ops
+from tvmcast.runtime.torch_compat import dispatcher
 
 Tensors = Sequence[Tensor]
 
@@ -48,7 +50,7 @@ def _jacobians(
 
 
 def _unrolled_adjoint(gradient: Tensor, gates: Tensor, states: Tensor, weight: Tensor) -> Tensor:
-    """`own_ops.recurrent_adjoint` in ops that have derivatives of their own."""
+    """`own_ops.recurrent_adjoint` in ops that PyTorch can differentiate and batch."""
     totals = [gradient[:, -1]]
     for time in reversed(range(gates.shape[1])):
         spread = totals[-1].repeat(1, 1, weight.shape[0] // weight.shape[1])
@@ -85,9 +87,12 @@ def gradients(
     spread = totals[:, 1:].repeat(1, 1, 1, weight.shape[0] // weight.shape[1])
     input_grad = (spread * by_input).sum(0)
     hidden_grad = input_grad if by_hidden is by_input else (spread * by_hidden).sum(0)
-    rows = hidden_grad.flatten(0, 1)
-    found = input_grad, rows.T @ before[0].flatten(0, 1), rows.sum(0), *totals[:, 0]
+    rows = hidden_grad.reshape(-1, weight.shape[0])
+    found = input_grad, rows.t() @ before[0].flatten(0, 1), rows.sum(0), *totals[:, 0]
     return [x.to(state[0].dtype) for x in found]
+
+
+_unrolled_gradients = functools.partial(gradients, adjoint=_unrolled_adjoint)
 
 
 class _Steps(torch.autograd.Function):
@@ -102,9 +107,10 @@ class _Steps(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(given) // 2
-        args = ctx.cell, *saved[:3], saved[3:-count], saved[-count:], given
-        if torch.is_grad_enabled():
-            return None, *gradients(*args, adjoint=_unrolled_adjoint)
+        args: Any = ctx.cell, *saved[:3], saved[3:-count], saved[-count:], given
+        is_batched = any(x is not None and dispatcher.is_batched(x) for x in given)
+        if torch.is_grad_enabled() or is_batched or dispatcher.is_transforming():
+            return None, *_unrolled_gradients(*args)
         return None, *own_ops.recurrent_backward(*args)
 
 

@@ -32,6 +32,8 @@ create_tensor = torch._C._acc.create_empty_tensor
 op_names = torch._C._dispatch_get_all_op_names
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+"""Whether a gradient stands for many, as under `is_grads_batched` or a vectorised Jacobian."""
 below_autograd = torch._C._AutoDispatchBelowAutograd
 backward_pass_id = torch._C._current_graph_task_id
 """The running backward pass's number, or -1 outside one."""
