@@ -11,8 +11,8 @@ from checks import SWEEP
 import tvmcast
 
 RAISES = {
-    "sparse.mm.reduce": "NotImplementedError: Could not run 'aten::_sparse_mm_reduce_impl'",
-    "sparse.sampled_addmm": "NotImplementedError: Could not run 'aten::sparse_sampled_addmm'",
+    "sparse.mm.reduce": "UnsupportedOpError: aten._sparse_mm_reduce_impl.default: the device has",
+    "sparse.sampled_addmm": "UnsupportedOpError: aten.sparse_sampled_addmm.default: the device has",
     "to_sparse": "UnsupportedOpError: aten._to_sparse.default: the tvm device holds only dense",
 }
 """The only entries that may raise on the device, and how."""
