@@ -62,15 +62,6 @@ def as_torch_model(model: Source) -> AnyModel:
     return reference(model)
 
 
-def _listed(passes: object) -> list[tvm.transform.Pass]:
-    listed = list(passes) if isinstance(passes, Iterable) else [passes]
-    if others := [step for step in listed if not isinstance(step, tvm.transform.Pass)]:
-        raise ArgumentError(
-            f"passes: expected tvm.transform.Pass objects, got {type(others[0]).__name__}"
-        )
-    return listed
-
-
 def compile(
     model: Source,
     args: tuple[object, ...] | None = None,
@@ -105,7 +96,8 @@ def compile(
             "processor: only a transformers model that generates text takes one, and only when it "
             "is compiled with no example"
         )
-    hardware, steps = targets.resolve(target), _listed(passes or ())
+    hardware, steps = targets.resolve(target), passes or ()
+    steps = list(steps) if isinstance(steps, Iterable) else [steps]
     policy = policy_for(precision, hardware)
     with Progress() as progress:
         built = functools.partial(_compiled, target=hardware, progress=progress, passes=steps)

@@ -22,7 +22,7 @@ from tvmcast.passes.transforms.fusion import fuse
 from tvmcast.passes.transforms.layout import choose_layouts
 from tvmcast.passes.transforms.simplify import simplify
 from tvmcast.passes.transforms.strips import in_strips
-from tvmcast.runtime.errors import PassError
+from tvmcast.runtime.errors import ArgumentError, PassError
 from tvmcast.runtime.execution.weights import Executable
 
 STAGES = ("relax", "autocast", "optimized", "fused")
@@ -32,14 +32,18 @@ def steps(
     target: Target, precision: Precision, users: Sequence[Pass]
 ) -> dict[str, list[Transform | Pass]]:
     """The passes that lead to each stage from the one before."""
+    outside = [*target.backend.passes, *users]
+    if others := [step for step in outside if not isinstance(step, Pass)]:
+        raise ArgumentError(
+            f"passes: expected tvm.transform.Pass objects, got {type(others[0]).__name__}"
+        )
     names = target.name, target.backend.name, target.backend.kind
     return {
         "autocast": [
             function_pass(
                 "autocast", lambda graph: autocast(choose_kernels(graph, names), precision)
             ),
-            *target.backend.passes,
-            *users,
+            *outside,
         ],
         "optimized": [
             function_pass("simplify", simplify),

@@ -211,21 +211,18 @@ def scheduled(
 
 
 def _with_int32(graph: Graph) -> Graph:
-    def narrow(dtype: str) -> str:
-        return "int32" if dtype == "int64" else dtype
-
     new: dict[Node, Node] = {}
     for node in topological([*graph.params, *graph.results]):
-        if node.op in ("tir", "sort", "bitcast", "shl", "shr") and "int64" in (
-            x.dtype for x in (*node.types, *node.args)
-        ):
+        dtypes = {x.dtype for each in (node, *node.args) for x in each.types}
+        if "int64" in dtypes and node.op in ("tir", "sort", "bitcast", "shl", "shr"):
             raise UnsupportedOpError(f"{node.origin} needs int64")
-        args, attrs = tuple(new[x] for x in node.args), node.attrs
-        if node.op == "full" and node.dtype == "int64" and isinstance(attrs["value"], int):
-            low, high = integer_range("int32")
-            attrs = {"value": min(max(attrs["value"], low), high)}
-        new[node] = replace(node, args=args, dtype=narrow(node.dtype), attrs=attrs)
-    return Graph(*(tuple(new[x] for x in nodes) for nodes in (graph.params, graph.results)))
+        new[node] = node.with_args(*(new[x] for x in node.args))
+        if node.dtype == "int64":
+            attrs, (low, high) = dict(node.attrs), integer_range("int32")
+            if isinstance(attrs.get("value"), int):
+                attrs["value"] = min(max(attrs["value"], low), high)
+            new[node] = replace(new[node], dtype="int32", attrs=attrs)
+    return Graph(tuple(new[x] for x in graph.params), tuple(new[x] for x in graph.results))
 
 
 def plain(

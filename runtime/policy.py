@@ -156,14 +156,15 @@ class Policy:
         """
         kind = getattr(getattr(target, "kind", None), "name", None) or str(target).partition(":")[0]
         backend = backends.known()[_choose("target", kind, backends.known())]
-        if backend.policy and _choose("level", level, _LEVELS) == "o1":
-            if not isinstance(own := backend.policy(precision_name(dtype, _LOW_DTYPES)), Policy):
+        name, level = precision_name(dtype, _LOW_DTYPES), _choose("level", level, _LEVELS)
+        if backend.policy and name in HALVES and level == "o1":
+            if not isinstance(own := backend.policy(name), Policy):
                 raise PolicyError(f"the policy of the backend {kind!r} gave {own!r}, not a Policy")
             return own
         rules, storage = _TARGETS.get(backend.kind, _TARGETS["cuda"])
-        if precision_name(dtype, _LOW_DTYPES) in INTEGER_TIERS:
+        if name in INTEGER_TIERS:
             rules, storage = _TARGETS["llvm"]
-        return cls(str(dtype), storage, rules_at(_choose("level", level, _LEVELS), rules))
+        return cls(str(dtype), storage, rules_at(level, rules))
 
     def override(
         self,

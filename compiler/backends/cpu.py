@@ -39,7 +39,14 @@ _PORTABLE: dict[str, dict[str, object]] = {
     "llvm:x86-64-v3": {"mtriple": _X86, "mcpu": "x86-64-v3"},
     "llvm:x86-64-v4": {"mtriple": _X86, "mcpu": "x86-64-v4"},
     "llvm:aarch64": {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
+    "llvm:riscv64": {
+        "mtriple": "riscv64-linux-gnu",
+        "mcpu": "generic-rv64",
+        "mattr": ["+64bit", "+m", "+a", "+f", "+d", "+c"],
+        "mabi": "lp64d",
+    },
 }
+_OPTIONS = ("mtriple", "mcpu", "mattr", "mabi", "mfloat-abi")
 _ENTRIES = ("prepare", "main")
 
 
@@ -65,12 +72,13 @@ class CpuTarget(Target):
                 )
             return _named(target)
         options = json.loads(str(target))
-        kept = {key: options[key] for key in ("mtriple", "mcpu", "mattr") if key in options}
+        kept = {key: options[key] for key in _OPTIONS if key in options}
         return _describe(str(target), kept, {})
 
     @functools.cached_property
     def key(self) -> str:
-        return f"{self.tvm_target} {self.machine}"
+        compiler = linker.find(self.architecture) if self.lacking else ""
+        return f"{self.tvm_target} {self.machine} {compiler}"
 
     def obstacle(self) -> str | None:
         return self.lacking

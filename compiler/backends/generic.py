@@ -101,7 +101,9 @@ class GenericTarget(Target):
     def _scheduled(self, function: tirx.PrimFunc, root: Node) -> tirx.PrimFunc:
         if tirx.ForKind.THREAD_BINDING in prim_funcs.loop_kinds(function):
             return function
-        if root.op == "matmul" and all(x.op == "input" for x in root.args):
+        # For Metal, dlight's rule first parses all of TVM's tensor intrinsics, for minutes.
+        has_rule = root.op == "matmul" and self.architecture != "metal"
+        if has_rule and all(x.op == "input" for x in root.args):
             with contextlib.suppress(s_tir.ScheduleError, AssertionError):
                 if steps := dlight.gpu.Matmul().apply(function, self.tvm_target, False):
                     return steps.mod["main"]

@@ -19,18 +19,26 @@ _DYNAMIC_ENTRY = struct.Struct("<qQ")
 _SHT_DYNAMIC, _DT_RPATH, _DT_RUNPATH = 6, 15, 29
 
 
+def _variable(architecture: str) -> str:
+    """The environment variable that names the compiler."""
+    return "CC" if architecture == platform.machine() else f"TVMCAST_CC_{architecture.upper()}"
+
+
 def find(architecture: str) -> list[str] | None:
     """The command that links for `architecture`, if one is installed."""
-    names = [f"{architecture}-linux-gnu-gcc"]
-    if architecture == platform.machine():
-        names = [os.environ.get("CC", ""), "cc", "gcc", "clang", *names]
+    named, usual = os.environ.get(_variable(architecture), ""), f"{architecture}-linux-gnu-gcc"
+    is_own = architecture == platform.machine()
+    names = [named, "cc", "gcc", "clang", usual] if is_own else [named.strip() or usual]
     commands = (shlex.split(name) for name in names if name.strip())
     return next((command for command in commands if shutil.which(command[0])), None)
 
 
 def advice(architecture: str) -> str:
     suffix = "" if architecture == platform.machine() else f"-{architecture}-linux-gnu"
-    return f"install a C compiler for {architecture} (on Debian: gcc{suffix.replace('_', '-')})"
+    debians = f"gcc{suffix.replace('_', '-')}"
+    named = os.environ.get(variable := _variable(architecture))
+    choice = f"{variable} names {named!r}" if named else f"or name one in {variable}"
+    return f"install a C compiler for {architecture} (on Debian: {debians}), {choice}"
 
 
 def require(architecture: str) -> list[str]:

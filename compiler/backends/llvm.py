@@ -81,12 +81,9 @@ def _with_packed_entry(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def llvm_module(functions: Sequence[tirx.PrimFunc], target: Target) -> tvm_ffi.Module:
     """Generates optimised LLVM IR for scheduled kernels. Ours need no further lowering."""
-    packed = {
-        str(x.attrs["global_symbol"]): stock_tir.for_cpu(x, target)
-        if "s_tir" in x.attrs
-        else _with_packed_entry(x)
-        for x in functions
-    }
+    packed = {str(each.attrs["global_symbol"]): _with_packed_entry(each) for each in functions}
+    for callee in (x.attrs["tvmcast.callee"] for x in functions if "tvmcast.callee" in x.attrs):
+        packed[str(callee.attrs["global_symbol"])] = stock_tir.for_cpu(callee, target)
     return tvm.get_global_func("target.build.llvm")(tvm.IRModule(packed), target)
 
 

@@ -1,5 +1,8 @@
 """Lowers TIR by TVM's own passes, and reads the launches out of the host's part."""
 
+import math
+
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import ir, tirx
@@ -39,6 +42,19 @@ def for_cpu(function: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     with tvm.transform.PassContext():
         finished = tirx.get_tir_pipeline("default")[1]()(tvm.IRModule({name: packed}))
     return finished[name].without_attr("tirx.is_entry_func")
+
+
+def _exact(number: tirx.FloatImm) -> ir.Expr:
+    """The number, or else its bits: TVM writes only seven digits into source."""
+    dtype = str(number.ty.dtype)
+    if dtype not in ("float32", "float64") or not math.isfinite(number.value):
+        return number
+    value, integers = np.array(number.value, dtype), dtype.replace("float", "int")
+    if np.array(float(f"{number.value:e}"), dtype) == value:
+        return number
+    # C takes the operand's address, which a bare literal does not have.
+    bits = tirx.IntImm(integers, value.view(integers).item())
+    return tirx.reinterpret(dtype, tirx.BitwiseOr(bits, bits))
 
 
 def for_device(
@@ -95,4 +111,7 @@ def for_device(
     ]
     (caller,) = host.functions.values()
     tvm_ffi.structural_walk(caller.body, readers)
-    return list(device.functions.values()), launches, list(temporaries.values())
+    functions = [
+        tvm_ffi.structural_map(x, (tirx.FloatImm, _exact)) for x in device.functions.values()
+    ]
+    return functions, launches, list(temporaries.values())

@@ -21,7 +21,8 @@ _PAUSE = {
 
 def module(name: str, target: Target, architecture: str) -> tvm_ffi.Module:
     empty = tvm.get_global_func("codegen.LLVMModuleCreate")(str(target), "empty")
-    header = re.findall(r"^target .*$", empty.inspect_source("ll"), re.MULTILINE)
+    # The module's flags hold the target, and with it the ABI.
+    header = re.findall(r"^(?:target |!).*$", empty.inspect_source("ll"), re.MULTILINE)
     declaration, pause = _PAUSE.get(architecture, ("", ""))
     template = resources.files(__package__).joinpath(f"{name}.ll").read_text()
     source = string.Template(template).substitute(

@@ -349,7 +349,7 @@ class _Reader:
         with coming_from(origin):
             if call.op.same_as(_CALL_TIR):
                 label = str(call.args[0].name_hint).rstrip("0123456789_")
-                return prim_funcs.node_for(label, *given, _read_types(call.ty))
+                return prim_funcs.node_for(label, given[0], operands, _read_types(call.ty))
             if callee is None:
                 return _read_call(call, args, origin)
             if _is_loop(callee):

@@ -51,7 +51,7 @@ class Backend:
     _: KW_ONLY
     amp_dtypes: Sequence[str] = ("float16", "bfloat16")
     policy: Callable[[str], Any] | None = None
-    """Gives the `Policy` for a dtype's name. The default has PyTorch's lists for such hardware."""
+    """Gives the `Policy` for one of `amp_dtypes`. The default has PyTorch's lists."""
     passes: Sequence[Any] = ()
     """TVM passes, which run after autocast and before the user's."""
     runtime: Callable[[], Runtime] | None = None

@@ -10,7 +10,7 @@ import torch
 from tvmcast.runtime.core import versions
 
 _CHECKS = ("_check_with", "_check_tensor_all_with")
-"""`torch._check` and all its like end in these, which take an error's type, a condition and a
+"""PyTorch's `_check` and all its like end in these, which take an error's type, a condition and a
 message."""
 versions.require("torch", torch, " ".join([*_CHECKS, "_assert_async"]))
 Check = Callable[..., None]

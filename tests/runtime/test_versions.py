@@ -20,7 +20,8 @@ from tvmcast.runtime.torch_compat import patches
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = {k: v for k, v in PROJECT["optional-dependencies"].items() if k not in ("dev", "bench")}
-RANGES = [Requirement(x) for group in (PROJECT["dependencies"], *EXTRAS.values()) for x in group]
+NEEDED = (x for group in (PROJECT["dependencies"], *EXTRAS.values()) for x in group)
+RANGES = [Requirement(x) for x in NEEDED if not x.startswith("tvmcast[")]
 
 
 def import_again(name):

@@ -23,7 +23,17 @@ def _each(names, *operands):
 def floats():
     def model(x, y):
         negated = [~each for each in _each(_COMPARISONS, x, y)]
-        others = x * 0, x / 0, x != x, x.bool(), x.bfloat16(), F.gelu(x.clamp(-50, 50))
+        others = (
+            x * 12582912.0 == 12582912.0,
+            x.double() / 3,
+            x * 0,
+            x / 0,
+            x != x,
+            x.bool(),
+            x.bfloat16(),
+            F.gelu(x.clamp(-50, 50)),
+        )
+        others += x.copysign(torch.tensor(-0.0)), x.nextafter(torch.tensor(0.3))
         return _each(_UNARY, x), _each(f"{_BINARY} {_COMPARISONS}", x, y), negated, others
 
     x = torch.tensor([*_EDGES, math.nan])
@@ -42,7 +52,7 @@ def integers():
 
 def folds():
     def model(x):
-        ranked = x.sort(1, stable=True), x.sort(dim=0, descending=True, stable=True)
+        ranked = x.sort(dim=1, stable=True), x.sort(dim=0, descending=True, stable=True)
         return x.amax(1), x.amin(0), x.argmax(1), x.softmax(1), list(map(tuple, ranked))
 
     nan, inf = math.nan, math.inf

@@ -10,7 +10,7 @@ from tvmcast.runtime.torch_compat import OpOverload, declaration
 
 
 def _overload(op: object, function: object) -> OpOverload:
-    names = op.overloads() if hasattr(op, "overloads") else ()
+    names = op.overloads() if hasattr(op, "overloads") else []
     op = getattr(op, names[0]) if len(names) == 1 else op
     if not isinstance(op, OpOverload):
         raise ArgumentError(

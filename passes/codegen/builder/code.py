@@ -216,6 +216,7 @@ class Code:
 
     has_fast_library = False
     """Whether to call a library for the rarer float32 functions, which a CPU does lane by lane."""
+    leaves_math_to_tvm = False
 
     def __init__(self) -> None:
         self.scopes = [Scope()]

@@ -11,6 +11,7 @@ from tvm import tirx
 
 from tvmcast.passes.codegen.builder import vector_math, wide_math
 from tvmcast.passes.codegen.builder.code import Value, Variable
+from tvmcast.passes.ir.table import FLOAT_FUNCTIONS
 from tvmcast.runtime.core.dtypes import HALVES, ITEMSIZE, NARROW_FLOATS
 
 _INTRINSICS = {
@@ -192,6 +193,8 @@ def apply(op: str, *operands: Value) -> Value:
         if op in ("eq", "lt", "le", "xor"):
             result = _OPS[op](*(operand.convert("uint8") for operand in operands))
             return cast(result, "bool")
+    if op in FLOAT_FUNCTIONS and first.code.leaves_math_to_tvm:
+        return first.code.intrinsic(op, *operands)
     if first.dtype == "float32" and op in POLYNOMIALS:
         return POLYNOMIALS[op](first)
     if first.dtype == "float32" and op in wide_math.FUNCTIONS and not first.code.has_fast_library:

@@ -54,6 +54,9 @@ class Kernel(Evaluator):
         self.machine, self.runs_once = machine, runs_once
         self.imported = ""
         """LLVM IR that defines what the kernel calls."""
+        self.symbol = ""
+        self.callee: tirx.PrimFunc | None = None
+        """A function that it calls, which TVM's passes have yet to lower."""
         self._declare_parameters()
 
     def _declare_parameters(self) -> None:

@@ -8,9 +8,11 @@ from tvmcast.passes.ir.table import rules_for
 
 
 def schedule(name: str, kernel: Kernel) -> tirx.PrimFunc:
-    is_foreign = kernel.root.op == "tir"
-    if kernel.root.numel != 0 or is_foreign:
+    kernel.symbol = name
+    if any(x.numel != 0 for x in kernel.results):
         for rule in rules_for(kernel.graph, "cpu") or [pointwise.schedule]:
             rule(kernel)
     attrs = {"global_symbol": name, "tvmcast.parallel": kernel.is_parallel}
-    return kernel.function().with_attr(attrs | ({"s_tir": True} if is_foreign else {}))
+    return kernel.function().with_attr(
+        attrs | ({"tvmcast.callee": kernel.callee} if kernel.callee else {})
+    )

@@ -10,6 +10,7 @@ from tvmcast.passes.ir import control, ops, prim_funcs
 from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.ir.table import OPS
 from tvmcast.passes.transforms import attention
+from tvmcast.runtime.core.dtypes import FLOATS
 
 
 def alone(node: Node) -> Graph:
@@ -60,7 +61,8 @@ def results_of(node: Node) -> Sequence[Node]:
             return [_checked(*node.args, **node.attrs)]
         case "cast" if "guard" in node.attrs:
             return [_guarded(node)]
-    return control.results_of(_serial(node) if "plain" in OPS[node.op].rules else node)
+    has_loop = "plain" in OPS[node.op].rules or (node.op == "pow" and node.dtype not in FLOATS)
+    return control.results_of(_serial(node) if has_loop else node)
 
 
 def expand(graph: Graph, kept: Container[Node] = ()) -> Graph:

@@ -6,17 +6,16 @@ into true. So each comparison tests for NaN by itself.
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 
+import numpy as np
 from tvm import ir, tirx
 
 from tvmcast.runtime.core.dtypes import FLOATS, HALVES, ITEMSIZE, NARROW_FLOATS
 
-_INTRINSICS = """abs atan atan2 ceil copysign cos erf exp floor hypot log log10 log1p log2 nextafter
-    sin sqrt tan tanh trunc"""
-# TVM lacks these, or gives LLVM a formula that loses digits.
-_FROM_C = "acos acosh asin asinh atanh cbrt cosh erfc expm1 lgamma sinh"
+_INTRINSICS = "abs ceil cos erf exp floor log log10 log1p log2 pow sin sqrt tanh trunc"
+# TVM lacks these, misspells them in OpenCL, or gives LLVM a formula that loses digits.
+_FROM_C = "acos acosh asin asinh atan atan2 atanh cbrt cosh erfc expm1 hypot lgamma sinh tan"
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "abs": "copy"}
 
 
@@ -58,9 +57,10 @@ def cast(x: ir.Expr, dtype: str, saturate_below: float | None = None) -> ir.Expr
     return x.astype(dtype)
 
 
-def _from_c(name: str, x: ir.Expr) -> ir.Expr:
+def _from_c(name: str, *operands: ir.Expr) -> ir.Expr:
     """C, CUDA and OpenCL agree on the name only for float64."""
-    return tirx.call_pure_extern("float64", name, x.astype("float64")).astype(dtype_of(x))
+    wide = (x.astype("float64") for x in operands)
+    return tirx.call_pure_extern("float64", name, *wide).astype(dtype_of(operands[0]))
 
 
 def _multiply(a: ir.Expr, b: ir.Expr) -> ir.Expr:
@@ -76,7 +76,7 @@ def _divide(a: ir.Expr, b: ir.Expr, remainder: bool = False) -> ir.Expr:
         if isinstance(b, tirx.FloatImm) and b.value == 0 and not remainder:
             # TVM refuses to divide by a constant 0.
             return tirx.Mul(a, like(a, math.copysign(math.inf, b.value)))
-        return tirx.fmod(a, b) if remainder else tirx.Div(a, b)
+        return _from_c("fmod", a, b) if remainder else tirx.Div(a, b)
     # Zero has been refused before, and INT_MIN / -1 traps.
     negates = tirx.EQ(b, like(b, -1)) if dtype_of(b)[0] != "u" else tirx.const(False)
     safe = tirx.Select(tirx.Or(tirx.EQ(b, like(b, 0)), negates), like(b, 1), b)
@@ -95,18 +95,24 @@ def _shift(x: ir.Expr, count: ir.Expr, node: type) -> ir.Expr:
     return shifted if keeps_sign else tirx.Select(is_beyond, like(x, 0), shifted)
 
 
-def _power(base: ir.Expr, exponent: ir.Expr) -> ir.Expr:
-    if (dtype := dtype_of(base)) in FLOATS:
-        return tirx.pow(base, exponent)
-    squares = [tirx.Var(f"square{bit}", dtype) for bit in range(8 * ITEMSIZE[dtype])]
-    total = one = like(base, 1)
-    for bit, square in enumerate(squares):
-        is_set = tirx.EQ(tirx.BitwiseAnd(tirx.RShift(exponent, like(base, bit)), one), one)
-        total = tirx.Mul(total, tirx.Select(is_set, square, one))
-    for square, value in reversed(list(zip(squares, [base, *(x * x for x in squares)]))):
-        total = tirx.Let(square, value, total)
-    vanishes = tirx.And(exponent < like(base, 0), tirx.NE(tirx.abs(base), one))
-    return tirx.Select(vanishes, like(base, 0), total)
+def _bits(x: ir.Expr) -> ir.Expr:
+    integers = dtype_of(x).replace("float", "int")
+    if isinstance(x, tirx.FloatImm):
+        return tirx.IntImm(integers, np.array(x.value, dtype_of(x)).view(integers).item())
+    return tirx.reinterpret(integers, x)
+
+
+def _copysign(x: ir.Expr, sign: ir.Expr) -> ir.Expr:
+    return tirx.Select(_bits(sign) < 0, _negate(tirx.abs(x)), tirx.abs(x))
+
+
+def _nextafter(x: ir.Expr, goal: ir.Expr) -> ir.Expr:
+    zero, size = like(x, 0), _bits(tirx.abs(x))
+    grows = tirx.Or(tirx.And(x >= zero, goal > x), tirx.And(x <= zero, goal < x))
+    moved = tirx.reinterpret(dtype_of(x), tirx.Select(grows, size + 1, size - 1))
+    signed = _copysign(moved, tirx.Select(tirx.EQ(x, zero), goal, x))
+    is_nan = tirx.Or(tirx.isnan(x), tirx.isnan(goal))
+    return tirx.Select(is_nan, like(x, math.nan), tirx.Select(tirx.EQ(x, goal), goal, signed))
 
 
 def _extremum(a: ir.Expr, b: ir.Expr, node: type) -> ir.Expr:
@@ -127,8 +133,9 @@ _OPS: dict[str, Callable[..., ir.Expr]] = {
     "mul": _multiply,
     "div": _divide,
     "fmod": functools.partial(_divide, remainder=True),
-    "pow": _power,
     "neg": _negate,
+    "copysign": _copysign,
+    "nextafter": _nextafter,
     "round": tirx.nearbyint,
     "maximum": functools.partial(_extremum, node=tirx.Max),
     "minimum": functools.partial(_extremum, node=tirx.Min),
@@ -143,7 +150,7 @@ _OPS: dict[str, Callable[..., ir.Expr]] = {
     "shr": functools.partial(_shift, node=tirx.RShift),
     "where": tirx.Select,
     "copy": lambda x: x,
-    "sigmoid": lambda x: operator.truediv(like(x, 1), tirx.exp(_negate(x)) + like(x, 1)),
+    "sigmoid": lambda x: like(x, 1) / (tirx.exp(_negate(x)) + like(x, 1)),
     "gelu": lambda x: x * like(x, 0.5) * (tirx.erf(x * like(x, math.sqrt(0.5))) + like(x, 1)),
 }
 

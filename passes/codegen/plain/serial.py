@@ -17,8 +17,6 @@ from tvmcast.passes.ir.table import rules_for, schedules
 from tvmcast.passes.ir.tvm_sizes import Sizes
 from tvmcast.runtime.core.symbolic import Shape, Size, Symbol, product, unflatten
 
-_INTRINSICS = {"fabs": "abs", "roundeven": "round"}
-
 
 def _is_foldable(x: Value, earlier: list[Value]) -> bool:
     scalar = x.expr.value if isinstance(x.expr, tirx.Broadcast) else x.expr
@@ -50,6 +48,8 @@ class ForStockPasses(Evaluator):
 class _Kernel(ForStockPasses):
     """One op on buffers that have their shapes, with nothing that only some targets know."""
 
+    leaves_math_to_tvm = True
+
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, lanes=1)
         self._sizes = Sizes()
@@ -76,7 +76,7 @@ class _Kernel(ForStockPasses):
         if name == "fmuladd":
             return first * others[0] + others[1]
         exprs = (x.expr for x in (first, *others))
-        return self.let(scalars.apply(_INTRINSICS.get(name, name), *exprs), first.dtype)
+        return self.let(scalars.apply("abs" if name == "fabs" else name, *exprs), first.dtype)
 
     def wrapped(
         self, function: Callable[[Value, Value], Value], left: Value, right: Value
@@ -121,6 +121,11 @@ class _Kernel(ForStockPasses):
     def task_in(self, shape: Shape) -> Iterator[Shape]:
         with self.parallel(product(shape)) as task:
             yield unflatten(task, shape)
+
+
+def _each_element(kernel: _Kernel) -> None:
+    with kernel.task_in(kernel.root.shape) as index:
+        kernel.write(index, kernel.root.shape)
 
 
 @schedules("scan", "plain")
@@ -201,7 +206,7 @@ def _linear_recurrence(kernel: _Kernel) -> None:
 def call_for(graph: Graph) -> Call:
     """A graph of one such op as a PrimFunc of its operands, its size symbols and its results."""
     kernel = _Kernel(graph)
-    for rule in rules_for(graph, "plain"):
+    for rule in rules_for(graph, "plain") or [_each_element]:
         rule(kernel)
     operands, results = ([kernel.tensors[x] for x in xs] for xs in (graph.params, kernel.results))
     params, body = [*operands, *kernel.symbols, *results], in_root_block(kernel.scopes[0].body())

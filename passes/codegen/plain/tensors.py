@@ -15,7 +15,7 @@ from tvmcast.passes.ir.indexing import broadcast_index, is_tangled, operand_inde
 from tvmcast.passes.ir.prim_funcs import Call, results_of
 from tvmcast.passes.ir.tvm_sizes import Sizes
 from tvmcast.runtime.core.dtypes import FLOATS, integer_range, widened
-from tvmcast.runtime.core.symbolic import Expr, Shape, Size, Symbol, at_least
+from tvmcast.runtime.core.symbolic import Expr, Shape, Size, Symbol, at_least, maximum
 from tvmcast.runtime.errors import PassError
 
 Element = Callable[[Shape], ir.Expr]
@@ -24,7 +24,7 @@ Term = Callable[[Shape, Shape], ir.Expr]
 """What a fold takes in, for an index of its result and one of the axes that it folds."""
 # An expression is a tree, in which an op may repeat its operands. A deeper value gets a stage.
 _MOST_IN_LINE = 6
-_PRODUCT = te.comm_reducer(tirx.Mul, lambda dtype: tirx.const(1, dtype), "product")
+_PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), "product")
 _FOLDS = {"add": te.sum, "mul": _PRODUCT, "maximum": te.max, "minimum": te.min}
 
 
@@ -65,10 +65,17 @@ class _Stages:
 
     def fold(self, name: str, combine: str, shape: Shape, folded: Shape, term: Term) -> te.Tensor:
         def element(index: Shape) -> ir.Expr:
-            ranges = ((self.sizes.size(0), self.sizes.size(n)) for n in folded)
+            # TVM starts a fold at its first step, so an empty one must take a step too.
+            ranges = ((self.sizes.size(0), self.sizes.size(maximum(n, 1))) for n in folded)
             axes = [te.reduce_axis(each, f"k{at}") for at, each in enumerate(ranges)]
             steps = tuple(self.index(axis.var, n) for axis, n in zip(axes, folded))
-            return _FOLDS[combine](term(index, steps), axis=axes)
+            value = term(index, steps)
+            for extent in (n for n in folded if not at_least(n, 1)):
+                neutral = self.literal(
+                    ops.identity(combine, dtype := scalars.dtype_of(value)), dtype
+                )
+                value = tirx.if_then_else(self.sizes.size(extent) > 0, value, neutral)
+            return _FOLDS[combine](value, axis=axes)
 
         return self.compute(name, shape, element)
 
@@ -129,8 +136,8 @@ class _Stages:
             case "gather":
                 x, *tensors = node.args
                 computed = (self.value(tensor, index) for tensor in tensors)
-                pairs = zip(attrs["axes"], x.shape)
-                at = (self.index(next(computed), n) if a == -1 else index[a] for a, n in pairs)
+                axes = zip(attrs["axes"], x.shape)
+                at = (self.index(next(computed), n) if a == -1 else index[a] for a, n in axes)
                 return self.value(x, tuple(at))
             case "pad":
                 fill = scalars.widened(self.literal(attrs["value"], node.dtype))

@@ -161,7 +161,7 @@ def test_a_bundle_fills_the_working_folder(command, monkeypatch):
 
 def test_generate_escapes_only_what_steers_a_terminal(monkeypatch, capsys):
     text = "日本\u3000語\u00a0👩\u200d🔧 می\u200cرود\u200f \U0001fae8\n\t"
-    generator = mock.MagicMock(manifest={"generation": {}})
+    generator = mock.MagicMock(manifest={"generation": {}}, _generation={"settings": {}})
     generator.stream.return_value = [text, "\x1b[2J\x9b\r\x07\x7f"]
     monkeypatch.setattr(tvmcast, "load", lambda path: generator)
     assert main(["generate", "m.tvmcast", "hello"]) == 0

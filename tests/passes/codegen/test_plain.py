@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 import tvm
-from checks import assert_same, check, in_sweep, slow
+from checks import SWEEP, assert_same, check, in_sweep, slow
 from plain_cases import NAMES, build
 from torch import nn, randn
 from torch.export import Dim
@@ -38,6 +38,8 @@ def under_stock_tvm(module, weights):
 def through_dlight(module, kind):
     """The device's source."""
     rules = dlight.gpu.Matmul, dlight.gpu.GEMV, dlight.gpu.Reduction, dlight.gpu.GeneralReduction
+    # For Metal, the first imports all of TVM's tensor intrinsics, which takes minutes.
+    rules = rules[kind == "metal" and not SWEEP :]
     with tvm.target.Target(kind, host="llvm") as target:
         scheduling = dlight.ApplyDefaultSchedule(
             *(rule() for rule in (*rules, dlight.gpu.Fallback))

@@ -5,13 +5,13 @@ from tvm.s_tir.dlight.analysis import normalize_prim_func
 
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.ir import prim_funcs
-from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.table import schedules
 from tvmcast.passes.ir.tvm_sizes import Sizes
 from tvmcast.runtime.core.symbolic import Symbol, estimate
 from tvmcast.runtime.errors import PassError
 
 _FEWEST_SHARED = 1 << 14
+_INTEGER = 1
 
 
 def _on_all_threads(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -27,23 +27,42 @@ def _on_all_threads(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return steps.mod["main"]
 
 
+def _on_integers(call: prim_funcs.Call, names: list[str]) -> tirx.PrimFunc:
+    """The function as one of its tensors' addresses, and then of the size symbols."""
+    sizes = Sizes()
+    symbols = sizes.parameters(names)
+    buffers, body = prim_funcs.bound(call, sizes)
+    addresses = [tirx.Var(f"address{at}", "int64") for at in range(len(buffers))]
+    declarations = (
+        tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, address.astype("uint64")))
+        for buffer, address in zip(buffers, addresses)
+    )
+    function = tirx.PrimFunc([*addresses, *symbols], tirx.SeqStmt([*declarations, body]))
+    return function.with_attr("s_tir", True)
+
+
 @schedules("tir", "cpu")
 def schedule(kernel: Kernel) -> None:
-    call, sizes = prim_funcs.call_of(kernel.root), Sizes()
+    call, names = prim_funcs.call_of(kernel.root), kernel.graph.size_symbols()
     if tirx.ForKind.THREAD_BINDING in prim_funcs.loop_kinds(call.function):
         raise PassError(f"the PrimFunc {kernel.root.attrs['label']} is scheduled for a GPU")
     if estimate(kernel.root.numel) >= _FEWEST_SHARED:
         call = call._replace(function=_on_all_threads(call.function))
     kernel.is_parallel = tirx.ForKind.PARALLEL in prim_funcs.loop_kinds(call.function)
-    sizes.symbols = {x: kernel.size(Symbol(x).expr).expr for x in kernel.graph.size_symbols()}
-    buffers, body = prim_funcs.bound(call, sizes)
-    operands = [prim_funcs.stored(x) for x in call.arguments if isinstance(x, Node)]
-    for buffer, x in zip(buffers, [*operands[: len(kernel.root.args)], *kernel.results]):
-        address = kernel.addresses[x].convert("uint64").expr
-        kernel.emit(tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, address)))
-    # If it raises, the failure word says which call did.
-    word = kernel.failure_word()
-    before = word.load(0)
-    word.store(0, (before < 0).select(kernel.call_number, before))
-    kernel.emit(body)
-    word.store(0, before)
+    symbol = f"{kernel.symbol}_body"
+    kernel.callee = _on_integers(call, names).with_attr("global_symbol", symbol)
+    tensors = (*map(prim_funcs.stored, kernel.root.args), *kernel.results)
+    values = [
+        *(kernel.addresses[x] for x in tensors),
+        *(kernel.size(Symbol(x).expr) for x in names),
+    ]
+    # TVM's FFI takes each argument, and gives the result, as two words: a type and a value.
+    words = kernel.scratch("int64", 2 * len(values) + 2)
+    for at, value in enumerate([*values, kernel.size(0)]):
+        words.store(2 * at, kernel.size(_INTEGER))
+        words.store(2 * at + 1, value)
+    given = words.address(0), words.address(0), len(values), words.address(2 * len(values))
+    status = kernel.let(tirx.call_extern("int32", f"__tvm_ffi_{symbol}", *given), "int32")
+    with kernel.when(~status.equals(0), probability=1e-6):
+        kernel.note_failure(kernel.constant(True, "bool"))
+        kernel.emit(tirx.Evaluate(tirx.tvm_throw_last_error()))
