@@ -90,8 +90,8 @@ differential: .venv/dev
 			$(BIN)/python tests/support/differential.py --sort $$sort {} $$count 2; \
 	done
 
-notebooks: .venv/dev
-	printf '%s\n' notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter execute
+notebooks: build/opencl
+	printf '%s\n' notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" PYTHONPATH=$(abspath $<) xargs -n 1 -P 2 jupyter execute
 
 gpu-code: build/cuobjdump
 	$(BIN)/python benchmarks/gpu_code.py $(ARGS)

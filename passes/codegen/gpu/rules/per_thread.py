@@ -7,6 +7,7 @@ from tvmcast.passes.codegen.builder.code import Variable
 from tvmcast.passes.codegen.gpu.kernel import Kernel
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.table import schedules
+from tvmcast.runtime.errors import TargetError
 
 
 def pointwise(kernel: Kernel) -> None:
@@ -18,6 +19,14 @@ def pointwise(kernel: Kernel) -> None:
 def together(kernel: Kernel) -> None:
     with kernel.thread_in(kernel.root.shape) as index:
         kernel.write_each(index)
+
+
+@schedules("tir", "gpu")
+def prim_func(kernel: Kernel) -> None:
+    raise TargetError(
+        f"the PrimFunc {kernel.root.attrs['label']} cannot be built for cuda or rocm. For a custom "
+        "op, register a decomposition, and give its kernel target='llvm'"
+    )
 
 
 @schedules("check", "gpu")

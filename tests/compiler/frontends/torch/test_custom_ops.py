@@ -83,6 +83,18 @@ def test_a_kernel_keeps_its_dtypes_under_autocast():
     assert 0 < (fast(x) - model(x)).abs().max() < 2e-2
 
 
+def test_a_gpu_takes_the_decomposition_and_refuses_the_kernel(toolchain):
+    toolchain("cuda")
+    model, x = Model(op := new_ramp()).eval(), randn(6, 4)
+    extend.register_kernel(op, computed, target="cuda")
+    with pytest.raises(TvmcastError, match="register a decomposition"):
+        tvmcast.compile(model, (x,), target="cuda")
+    model = Model(op := new_ramp()).eval()
+    extend.register_kernel(op, computed, target="llvm")
+    extend.register_decomposition(op, decomposed)
+    assert "call_tir" not in tvmcast.compile(model, (x,), target="cuda").source("autocast")
+
+
 def test_a_kernel_may_be_a_prim_func_or_have_several_results():
     @torch.library.custom_op("mine::moments", mutates_args=())
     def moments(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
