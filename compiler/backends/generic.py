@@ -113,6 +113,8 @@ class GenericTarget(Target):
         (root,), sizes = graph.results, Sizes()
         if root.numel == 0:
             return [], Kernel([], [], [])
+        for dtype in {node.dtype for node in graph.nodes()}:
+            self.require_dtype(dtype)
         call, names = legalize.call_for(graph), graph.size_symbols()
         symbols = sizes.parameters(names)
         buffers, body = prim_funcs.bound(

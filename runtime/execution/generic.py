@@ -77,7 +77,13 @@ _process: dict[int, int] = {}
 
 @functools.lru_cache(maxsize=64)
 def _program(backend: backends.Backend, source: bytes) -> Any:
-    return backends.opened(backend).load(source.decode())
+    runtime = backends.opened(backend)
+    try:
+        return runtime.load(source.decode())
+    except Exception as error:
+        raise TargetError(
+            f"the runtime of {backend.name!r} cannot load the code: {error}"
+        ) from error
 
 
 class GenericRunner:

@@ -139,6 +139,9 @@ def shrunk(config, overrides):
 def _randomised(model):
     """Gives each layer a gain near one, so that every weight shows in the results."""
     for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            # Some families start these near zero. The image then fades, and a top-k has only ties.
+            module.reset_parameters()
         for weight in module.parameters(recurse=False):
             if weight.ndim < 2:
                 weight.data += 0.1 * torch.randn_like(weight)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 
 import models
 import pytest
@@ -39,7 +40,12 @@ def opencl(monkeypatch):
 
 @pytest.mark.parametrize("case", NAMES)
 def test_every_op_runs_on_opencl(case, opencl):
-    check(*build(case), target=opencl)
+    with (
+        pytest.raises(TvmcastError, match="ocl has no float16")
+        if case == "transposition"
+        else nullcontext()
+    ):
+        check(*build(case), target=opencl)
 
 
 def small_network(_):
@@ -79,7 +85,8 @@ def test_a_model_matches_compiled_from_an_artifact_and_on_the_device(
         tvmcast.set_strict(True)
         with torch.no_grad():
             found = model.to(device)(*(x.to(device) for x in args))
-        leaves = [[x.cpu() for x in torch.utils._pytree.tree_leaves(y)] for y in (loaded, found)]
+        both = loaded, found
+        leaves = [[y.cpu()] if torch.is_tensor(y) else [y[0].cpu(), y[1].cpu()] for y in both]
         torch.save(leaves, "{tmp_path}/found")
     """
     run_script(script, timeout=500)
