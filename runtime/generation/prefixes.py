@@ -9,6 +9,8 @@ from tvmcast.runtime.generation.drafts import SHORTEST_RUN
 from tvmcast.runtime.generation.sequence import Sequence
 
 _MOST_KEPT, _SHORTEST = 16, 16
+_COPIES_IN_A_READ = 32
+"""How many tokens' keys are copied to new memory in the time that a model reads one."""
 
 
 def _common(first: Sequence, second: list[int]) -> int:
@@ -54,9 +56,19 @@ class Prefixes:
         common = {other: _common(other, wanted) for other in (*running, *self.kept)}
         usable = (x for x, length in common.items() if length >= _SHORTEST and _can_trim(x, length))
         if best := max(usable, key=common.__getitem__, default=None):
-            sequence.go_on_from(best, common[best])
+            # To read the end of it again, should that be needed, takes less than to copy the rest.
+            lost = best.length - common[best]
+            if (
+                trims
+                and best in self.kept
+                and lost <= SHORTEST_RUN + best.length // _COPIES_IN_A_READ
+            ):
+                self.kept.remove(best)
+                sequence.take_over(best, common[best])
+            else:
+                sequence.go_on_from(best, common[best])
+                self.kept.sort(key=lambda entry: entry is best)
             sequence.reused = min(sequence.length, sequence.prompt)
-            self.kept.sort(key=lambda entry: entry is best)
         if not trims:
             # Where callers' prompts have parted, and before a chat template's last few tokens.
             for length in max(common.values(), default=0), len(wanted):

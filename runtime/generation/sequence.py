@@ -76,3 +76,9 @@ class Sequence:
         assert other.state
         self.state = other.state.fork([other.past(length)])
         self.length, self.row, self.encoded = length, 0, other.encoded
+
+    def take_over(self, other: "Sequence", length: int) -> None:
+        """As `go_on_from` with no copy, for an `other` that has its state alone and is dropped."""
+        assert other.state
+        other.state.trim(length)
+        self.state, self.length, self.row = other.state, length, 0

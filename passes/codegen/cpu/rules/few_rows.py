@@ -18,6 +18,7 @@ from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.machine import CACHE_LINE
 from tvmcast.passes.codegen.cpu.rules.gemm_parts import (
     finish,
+    is_in_groups,
     left,
     most_rows,
     prefetch_weights,
@@ -33,18 +34,12 @@ from tvmcast.runtime.core.symbolic import Size, estimate, minimum, unflatten
 _SHORTEST_STREAM, _LEAD_BYTES, _LONE_LEAD_BYTES = 4096, 512, 2048
 
 
-def _is_in_groups(anchor: Node) -> bool:
-    """Whether each step takes a whole group of nibbles, which share a step and an offset."""
-    a, _, *grid = operands_of(anchor)
-    return anchor.op == "integer_gemm" and bool(grid) and a.shape[2] == 1
-
-
 def _most_streams(kernel: Kernel, anchor: Node) -> int:
     """How many streams of weights a core should read at once.
 
     Measured on an AVX-512 Xeon and on Zen. A group's code is too long to repeat for each.
     """
-    if _is_in_groups(anchor):
+    if is_in_groups(anchor):
         return 1
     return 8 if kernel.machine.vector_bytes == CACHE_LINE else 4
 
@@ -60,7 +55,7 @@ class _Task:
             self.matrix = kernel.index(kernel.value(ids, (batch,)), self.panels.shape[0])
         self.firsts = [(self.matrix * self.panels.shape[1] + at) * self.depth for at in numbers]
         """The row of weights at which each of its panels starts."""
-        self.unit = GROUP // QUAD if _is_in_groups(anchor) else 1
+        self.unit = GROUP // QUAD if is_in_groups(anchor) else 1
         """The rows of weights in one step."""
         self.sums = kernel.scratch(anchor.dtype, len(numbers) * self.rows * self.width)
 

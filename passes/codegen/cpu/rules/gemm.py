@@ -15,13 +15,15 @@ A single tile of rows has a schedule of its own, in `few_rows`. In a mixture of 
 is some of the rows that name one matrix, wherever they lie.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
 from tvmcast.passes.codegen.builder.loops import divides
+from tvmcast.passes.codegen.cpu import int8_dots
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.machine import CACHE_LINE, EXPERT_BLOCK, Machine, even_rows
 from tvmcast.passes.codegen.cpu.rules import few_rows
@@ -29,6 +31,7 @@ from tvmcast.passes.codegen.cpu.rules.gemm_parts import (
     Reader,
     Rows,
     finish,
+    is_in_groups,
     left,
     most_rows,
     prefetch_weights,
@@ -38,6 +41,7 @@ from tvmcast.passes.codegen.cpu.tile import Tile
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.table import schedules
+from tvmcast.passes.transforms.codes import GROUP, QUAD
 from tvmcast.passes.transforms.experts import operands_of, routes_of
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import (
@@ -73,6 +77,9 @@ _SHALLOW = 64
 _REPEATED_SHARE = 1 / 90
 # For each core. Tasks are coarse where each further block of rows would read the weights again.
 _FINE_TASKS, _COARSE_TASKS = 16, 4
+_QUADS = GROUP // QUAD
+_Steps = Iterator[tuple[Size, Size, list[Value]]]
+"""Loops over a K block, and yields each outer and inner position with its weights."""
 
 
 class _Blocking(NamedTuple):
@@ -129,7 +136,8 @@ def _choose_blocking(anchor: Node, rows: Size, lanes: int, machine: Machine) -> 
     depth = max(estimate(outer * inner), 1)
     fine_tasks = min(_FINE_TASKS * machine.cores, PARALLEL_SLOTS)
     k_block_depth = _k_block_depth(estimate(rows), depth, width * item, machine)
-    k_block_inner = _even_step(inner, k_block_depth)
+    unit = _QUADS if is_in_groups(anchor) else 1
+    k_block_inner = _even_step(inner // unit, k_block_depth // unit) * unit
     k_block_outer = (
         _even_step(outer, k_block_depth // k_block_inner) if k_block_inner == inner else 1
     )
@@ -206,20 +214,58 @@ class _Task:
             number, starts, counts, self.kernel.opaque(self.kernel.size(row * self.width))
         )
 
-    def _widening(self, k_block: _KBlock, wide: Buffer) -> Reader:
+    def _steps(self, read: Reader, k_block: _KBlock, member: Size) -> _Steps:
+        kernel, columns = self.kernel, range(0, self.width, self.kernel.lanes)
+        each = kernel.rolled if estimate(product(k_block.counts)) <= _SHALLOW else kernel.each
+        with kernel.each(k_block.counts[0]) as outer, each(k_block.counts[1]) as inner:
+            step = kernel.size(flatten((member, outer, inner), (0, *k_block.counts)))
+            yield outer, inner, [read(step * self.width + at) for at in columns]
+
+    def _steps_in_groups(
+        self, wide: Buffer, pitch: Value, k_block: _KBlock, member: Size
+    ) -> _Steps:
+        """As `_steps`, from nibbles. Each group is first widened into `wide`, `pitch` further on.
+
+        To widen and multiply in one loop would take more registers than there are.
+        """
+        kernel, count, grid = self.kernel, k_block.counts[1], operands_of(self.anchor)[2]
+        size, columns = _QUADS * self.width, range(0, self.width, kernel.lanes)
+        with kernel.rolled(count // _QUADS) as group:
+            number = kernel.size(member * (count // _QUADS) + group)
+            start, stored = number * pitch, (k_block.base >> size.bit_length() - 1) + number
+            for column in columns:
+                rows = int8_dots.in_group(kernel, self.panels, grid, stored, column)
+                for row, vector in enumerate(rows):
+                    wide.store(start + (row * self.width + column), vector)
+            with kernel.rolled(_QUADS) as row:
+                first = start + kernel.size(row * self.width)
+                yield (
+                    0,
+                    group * _QUADS + row,
+                    [wide.load(first + at, kernel.lanes) for at in columns],
+                )
+
+    def _widening(
+        self, k_block: _KBlock, wide: Buffer, tile: Value, tiles: Value
+    ) -> tuple[Value, Callable[..., _Steps]]:
+        """Whether this tile widens the K block, as the first does for the others, and its steps."""
+        if is_in_groups(self.anchor):
+            # With no tile to follow, groups overwrite each other, and so stay in the first cache.
+            pitch = tiles.equals(1).select(0, self.kernel.size(_QUADS * self.width))
+            return tile.equals(0), functools.partial(self._steps_in_groups, wide, pitch)
+
         def read(offset: Value) -> Value:
             vector = weights(self.kernel, self.anchor, k_block.base)(offset)
             wide.store(offset, vector)
             return vector
 
-        return read
+        return tile.equals(0), functools.partial(self._steps, read)
 
     def emit(self, first: Value, stop: Value) -> None:
         kernel, heights = self.kernel, self._heights()
         wide = None
         is_narrow = ITEMSIZE[self.panels.dtype] < ITEMSIZE[self.anchor.dtype]
         if is_narrow or operands_of(self.anchor)[2:]:
-            # The first tile widens the K block for the others.
             size = estimate(product(self.blocking.k_block)) * self.span
             wide = kernel.scratch(self.anchor.dtype, size)
         with kernel.each(product(self.k_blocks)) as number:
@@ -229,15 +275,17 @@ class _Task:
                 place, (row, height) = (tile - first, stop - first), self._rows_of(tile)
                 top = row.at_most(kernel.size(self.rows - heights[0])) if self._overlaps else row
                 for rows in heights:
+                    multiply = functools.partial(self._multiply, k_block, top, rows, place)
                     with kernel.when(height.equals(rows)) if heights[1:] else nullcontext():
                         if wide is None:
                             stored = weights(kernel, self.anchor, k_block.base)
-                            self._multiply(k_block, top, rows, place, stored)
+                            multiply(functools.partial(self._steps, stored))
                             continue
-                        with kernel.when(place[0].equals(0)):
-                            self._multiply(k_block, top, rows, place, self._widening(k_block, wide))
-                        with kernel.when(place[0] > 0):
-                            self._multiply(k_block, top, rows, place, wide.vectors(kernel.lanes))
+                        widens, widening = self._widening(k_block, wide, *place)
+                        with kernel.when(widens):
+                            multiply(widening)
+                        with kernel.when(~widens):
+                            multiply(functools.partial(self._steps, wide.vectors(kernel.lanes)))
                 with kernel.when(is_last), kernel.loop(0, height) as step:
                     at = (*self.place(kernel.index(row + step, self.rows)), self.panel * self.width)
                     start = place[0] * self.sums_step + (row - top + step) * self.span
@@ -273,23 +321,25 @@ class _Task:
                     kernel.prefetch(shaped, (*leading, panel * self.width + column))
 
     def _multiply(
-        self, k_block: _KBlock, row: Value, rows: int, place: tuple[Value, Value], read: Reader
+        self,
+        k_block: _KBlock,
+        row: Value,
+        rows: int,
+        place: tuple[Value, Value],
+        steps: Callable[..., _Steps],
     ) -> None:
         kernel, lanes = self.kernel, self.kernel.lanes
         first = kernel.index(row, self.rows - rows + 1)
         sources = [self.place(first + at) for at in range(rows)]
         fetch = self._prefetcher(k_block, *place)
-        steps = kernel.rolled if estimate(product(k_block.counts)) <= _SHALLOW else kernel.each
         with kernel.each(self.blocking.group) as member:
             start = place[0] * self.sums_step + kernel.size(member * self.width)
             tile = Tile(kernel, rows, self.width // lanes)
             self._prefetch_epilogue(first, rows, self.panel + member)
-            with kernel.each(k_block.counts[0]) as outer, steps(k_block.counts[1]) as inner:
-                step = kernel.size(flatten((member, outer, inner), (0, *k_block.counts)))
-                vectors = [read(step * self.width + at) for at in range(0, self.width, lanes)]
+            for outer, inner, vectors in steps(k_block, member):
                 fetch()
                 at = (k_block.starts[0] + outer, k_block.starts[1] + inner)
-                tile.accumulate(lambda r: left(kernel, self.a, (*sources[r], *at)), vectors)
+                tile.accumulate(lambda r, at=at: left(kernel, self.a, (*sources[r], *at)), vectors)  # type: ignore[misc]
             # Each K block is summed apart. One running sum over a deep product would drift.
             if k_block.number != 0:
                 with kernel.when(kernel.size(k_block.number) > 0):

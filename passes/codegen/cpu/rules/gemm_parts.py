@@ -35,6 +35,12 @@ def most_rows(anchor: Node, vectors: int, machine: Machine) -> int:
     return machine.tile_rows(vectors, spare=3 if takes_two_steps else 1)
 
 
+def is_in_groups(anchor: Node) -> bool:
+    """Whether the weights are nibbles that are read by whole groups, which share a step."""
+    a, _, *grid = operands_of(anchor)
+    return anchor.op == "integer_gemm" and bool(grid) and a.shape[2] == 1
+
+
 def left(kernel: Kernel, a: Node, index: tuple[Size, ...]) -> Value:
     """An element of the left operand, or a pair or a quad of them."""
     if a.rank == len(index):
