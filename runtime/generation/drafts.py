@@ -15,7 +15,8 @@ class Drafts:
     def __init__(self, most: int, longest: int) -> None:
         """It guesses `most` tokens at a time, and none past the `longest` sequence."""
         self._most, self._longest = min(most, SHORTEST_RUN - 2), longest
-        self._shortest_match = _KEY
+        # In free text, the first match of a few tokens is nearly always chance.
+        self._shortest_match = _KEY + 2
         self._after: dict[tuple[int, ...], int] = {}
         """For each run of `_KEY` tokens, the position that last followed it."""
         self._indexed = _KEY

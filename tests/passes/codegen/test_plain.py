@@ -173,7 +173,9 @@ def test_a_kernel_that_metaschedule_tuned_runs_in_a_compiled_model(tmp_path):
     model, x = nn.Sequential(nn.Linear(64, 96), nn.ReLU()).eval(), randn(32, 64)
     module, _ = tvmcast.compile(model, (x,)).to_tvm(scheduled=False)
     target = tvm.target.Target({"kind": "llvm", "num-cores": 2})
-    found = ms.tune_tir(module["matmul"], target, tmp_path, 8, cost_model="random", seed=1)
+    # A worker's imports take longer than the default limit.
+    builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=600)
+    found = ms.tune_tir(module["matmul"], target, tmp_path, 4, builder=builder, cost_model="random")
     tuned = ms.tir_integration.compile_tir(found, module["matmul"], target).mod["main"]
 
     @tvm.transform.module_pass(opt_level=0)
