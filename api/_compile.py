@@ -17,6 +17,7 @@ from tvmcast.compiler.build import build, require_call, trace, warn_if_training
 from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
 from tvmcast.compiler.frontends.transformers import is_pretrained, is_sentence_model
+from tvmcast.compiler.originals import Originals
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.policy import Policy
@@ -35,7 +36,8 @@ def _compiled(
     passes: Sequence[tvm.transform.Pass],
     kind: type[CompiledModel] = CompiledModel,
 ) -> CompiledModel:
-    compiled = kind(*build(traced, policy, target, progress, passes))
+    built = build(traced, policy, target, progress, passes)
+    compiled = kind(*built, Originals(traced.functions["main"].lowered.weights))
     compiled._take_example(traced.example_shapes)
     return compiled
 

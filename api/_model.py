@@ -12,8 +12,8 @@ from tvmcast._load import rebuild
 from tvmcast.compiler import export, pipeline, stock
 from tvmcast.compiler.backends import targets
 from tvmcast.compiler.backends.target import kernels_of
-from tvmcast.compiler.build import Originals
 from tvmcast.compiler.frontends.torch.capture import structure
+from tvmcast.compiler.originals import Originals
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.ir import graph_json
 from tvmcast.passes.transforms.autocast import Precision

@@ -1,11 +1,8 @@
 """The one build path: from a trace to a graph, and from a graph and its weights to a program."""
 
-import ctypes
 import functools
 import warnings
-import weakref
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +19,6 @@ from tvmcast.compiler.pipeline import Stages
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir.graph import Graph
 from tvmcast.passes.transforms.autocast import Precision
-from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.device.backend import Computation
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
@@ -34,9 +30,6 @@ from tvmcast.runtime.execution.program import Constant, Function, Instance, Prog
 from tvmcast.runtime.execution.weights import Identity, Weight, new_serial
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import read_address
-
-_LARGEST_KEPT = 64 << 10
-"""In bytes. A constant that a trace made has no other owner."""
 
 
 def require_call(args: object, kwargs: object) -> None:
@@ -77,7 +70,7 @@ def warn_if_training(model: object, stacklevel: int) -> None:
         )
 
 
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+def dense_on_host(tensor: torch.Tensor) -> torch.Tensor:
     tensor = widened.with_values(tensor) if widened.is_widened(tensor) else tensor
     return tensor.detach().cpu().resolve_neg().contiguous()
 
@@ -87,7 +80,7 @@ def _dense_copy(tensor: torch.Tensor, start: int, stop: int) -> Constant:
     if stop - start < tensor.nbytes:
         row = tensor.nbytes // len(tensor)
         tensor = tensor.detach()[start // row : stop // row]
-    return Constant(read_address(dense := _on_host(tensor)), dense)
+    return Constant(read_address(dense := dense_on_host(tensor)), dense)
 
 
 def weight_of(tensor: torch.Tensor, identity: Identity) -> Weight:
@@ -98,9 +91,18 @@ def weight_of(tensor: torch.Tensor, identity: Identity) -> Weight:
     return Weight(identity, functools.partial(_dense_copy, tensor))
 
 
-def _scales(precision: Precision) -> list[Weight]:
-    factors = (np.array(values, np.float32) for values in precision.scales)
-    return [Weight((-1, *x.view(np.int32).tolist()), Constant(x.ctypes.data, x)) for x in factors]
+def prepared(
+    stages: Stages, weights: Sequence[Weight], progress: Progress
+) -> tuple[Function, list[float]]:
+    """Builds for this machine, unless that is done, and prepares these weights.
+
+    Also returns the ranges that autocast asked for.
+    """
+    executable = stages.build(stages.target.on_host(), progress)
+    progress.start("preparing weights")
+    factors = (np.array(values, np.float32) for values in stages.precision.scales)
+    scales = [Weight((-1, *x.view(np.int32).tolist()), Constant(x.ctypes.data, x)) for x in factors]
+    return executable.with_weights([*weights, *scales])
 
 
 class Builder:
@@ -112,12 +114,9 @@ class Builder:
         self.stages = Stages(graph, precision, target, passes)
 
     def bind(self, weights: Sequence[Weight], progress: Progress) -> Function:
-        """Builds for this machine, unless that is done, and prepares these weights."""
         while True:
             stages = self.stages
-            executable = stages.build(stages.target.on_host(), progress)
-            progress.start("preparing weights")
-            function, ranges = executable.with_weights([*weights, *_scales(stages.precision)])
+            function, ranges = prepared(stages, weights, progress)
             if not stages.precision.learn(ranges):
                 return function
             # A weight does not fit float16.
@@ -163,47 +162,6 @@ class TorchModel(Model):
     _default_library = torch.empty(0, device="cpu")
 
 
-class Originals:
-    """The weights that a function was prepared from. It keeps none of the large ones alive."""
-
-    def __init__(self, weights: Sequence[torch.Tensor] | None) -> None:
-        self._readers = None if weights is None else list(map(self._reader, weights))
-
-    @staticmethod
-    def _reader(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
-        if tensor.nbytes <= _LARGEST_KEPT and not widened.is_widened(tensor):
-            return tensor.detach().clone().detach
-        # The trace may hold an alias of the model's tensor, which dies before its storage does.
-        storage, like = weakref.ref(tensor.untyped_storage()), (tensor.dtype, tensor.device)
-        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-
-        def read() -> torch.Tensor | None:
-            if (alive := storage()) is None:
-                return None
-            return torch.empty(0, dtype=like[0], device=like[1]).set_(alive, *layout)
-
-        return read
-
-    def verified(self, stages: Stages, function: Function) -> list[torch.Tensor]:
-        """The weights, if preparing them again gives the function's constants."""
-        weights = [_on_host(x) for read in self._readers or () if (x := read()) is not None]
-        if self._readers is not None and len(weights) == len(self._readers):
-            serial, executable = new_serial(), stages.build(stages.target.on_host(), Progress())
-            given = [weight_of(x, (serial, at)) for at, x in enumerate(weights)]
-            again, _ = executable.with_weights([*given, *_scales(stages.precision)])
-            if _contents(again) == _contents(function):
-                return weights
-        raise ArgumentError(
-            "the plain form needs the PyTorch model's weights, which have changed or are gone. "
-            "Keep the model as it is, or compile it again"
-        )
-
-
-def _contents(function: Function) -> list[int]:
-    pairs = zip(function.constants, function.plan.constants)
-    return [zlib.crc32(ctypes.string_at(x.address, evaluate(spec.nbytes, {}))) for x, spec in pairs]
-
-
 class Built(NamedTuple):
     """A traced model's program, and what reports and artifacts need beside it."""
 
@@ -212,7 +170,6 @@ class Built(NamedTuple):
     program: Program
     stages: Mapping[str, Stages]
     aten: str
-    originals: Originals
 
     def model(self) -> Model:
         return TorchModel(self.arguments, self.interfaces, self.program)
@@ -220,7 +177,7 @@ class Built(NamedTuple):
 
 def _as_state(tensor: torch.Tensor) -> arrays.Array:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    raw = _on_host(tensor).reshape(-1).view(torch.uint8).numpy().copy()
+    raw = dense_on_host(tensor).reshape(-1).view(torch.uint8).numpy().copy()
     return arrays.Array(raw.view(arrays.numpy_dtype(dtype)).reshape(tensor.shape), dtype)
 
 
@@ -248,5 +205,4 @@ def build(
     state = tuple(_as_state(stored.tensor) for stored in traced.state.values())
     interfaces = {name: function.interface for name, function in traced.functions.items()}
     aten = traced.functions["main"].captured.program.graph_module.print_readable(print_output=False)
-    originals = Originals(traced.functions["main"].lowered.weights)
-    return Built(traced.arguments, interfaces, Program(functions, state), stages, aten, originals)
+    return Built(traced.arguments, interfaces, Program(functions, state), stages, aten)

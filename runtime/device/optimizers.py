@@ -66,7 +66,7 @@ def _unscale(gradients: list[Tensor], scale: Tensor | None) -> None:
         _for_each(aten.div_.Tensor, gradients, scale.reshape(()))
 
 
-def _adam(
+def adam(
     decay_kind: str,
     weights: list[Tensor],
     gradients: list[Tensor],
@@ -136,7 +136,7 @@ def _both(op: Any, kernel: Callable[..., None]) -> dict[Op, Callable[..., object
 
 KERNELS: dict[Op, Callable[..., object]] = {
     **dict(_foreach_kernels()),
-    **_both(aten._fused_adam_, functools.partial(_adam, "coupled")),
-    **_both(aten._fused_adamw_, functools.partial(_adam, "decoupled")),
+    **_both(aten._fused_adam_, functools.partial(adam, "coupled")),
+    **_both(aten._fused_adamw_, functools.partial(adam, "decoupled")),
     **_both(aten._fused_sgd_, _sgd),
 }

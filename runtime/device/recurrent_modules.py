@@ -73,7 +73,7 @@ def _layers(op: Op, /, *args: Any) -> tuple[Tensor, ...]:
     if not is_regular or dispatcher.is_transforming():
         return dispatcher.run_kernel(op, DispatchKey.CompositeImplicitAutograd, *args)
     batch_first = any(rest)
-    x = x.transpose(0, 1) if batch_first else x
+    x = x.transpose(0, 1).contiguous() if batch_first else x
     layout = packed_sequences.Steps(x, args[1]) if is_packed else _Padded(x)
     if any(state.shape[:-1] != (layers * directions, layout.batch) for state in states):
         raise ArgumentError(

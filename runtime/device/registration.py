@@ -16,10 +16,18 @@ from tvmcast.runtime.device import (
     kernels,
     memory_ops,
     module,
+    optimizers,
     streams,
     trace,
 )
-from tvmcast.runtime.torch_compat import compilers, generators, naming, other_packages, patches
+from tvmcast.runtime.torch_compat import (
+    adam,
+    compilers,
+    generators,
+    naming,
+    other_packages,
+    patches,
+)
 
 
 def _before_step(*_: object) -> None:
@@ -55,6 +63,7 @@ def register(
     streams.serve_generic_types()
     compilers.replace_inductor(compiler)
     compilers.allow_flex_attention()
+    adam.fuse_steps(optimizers.adam)
     other_packages.apply()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

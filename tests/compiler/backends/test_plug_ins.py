@@ -8,7 +8,8 @@ import models
 import pytest
 import torch
 import transformers
-from checks import ROOT, assert_same, check, in_sweep, run_script
+from checks import ROOT, SWEEP, assert_same, check, in_sweep, run_script
+from generators import CAUSAL, assert_same_tokens, prompts, seeded
 from plain_cases import NAMES, build
 from torch import nn, randn
 from torch.export import Dim
@@ -148,6 +149,18 @@ def test_sizes_branches_and_checks_on_a_plug_ins_runtime(opencl):
         assert_same(fast(ids), model(ids))
     with pytest.raises(IndexError, match="out of range"):
         fast(torch.tensor([1, 5]))
+
+
+def test_optimize_torch_compile_and_a_generator_take_a_plug_in(opencl):
+    model, (x,) = small_network(None)
+    tvmcast.metrics(reset=True)
+    expected, options = model(x), {"target": opencl}
+    assert_same(torch.compile(model, backend="tvmcast", options=options)(x), expected)
+    assert_same(tvmcast.optimize(model, **options)(x), expected)
+    assert tvmcast.metrics().executions == 2 and not tvmcast.metrics().fallbacks
+    if SWEEP:
+        model = seeded(transformers.LlamaConfig(**CAUSAL))
+        assert_same_tokens(tvmcast.compile(model, **options), model, **prompts(5), max_new_tokens=6)
 
 
 def test_loading_without_the_plug_in_says_what_to_install(opencl, monkeypatch, tmp_path):

@@ -87,6 +87,19 @@ def test_optimizers_and_clipping_run_as_kernels(device, make):
     assert not tvmcast.metrics().fallbacks and tvmcast.metrics().executions == 4
 
 
+def test_adams_default_step_follows_a_parameter_that_skips_steps(device):
+    def train(place):
+        weights = [torch.linspace(-1, n, 6).to(place).requires_grad_() for n in (1, 2)]
+        optimizer = torch.optim.AdamW(weights, 0.1, maximize=True)
+        for step in range(4):
+            optimizer.zero_grad()
+            sum(x.sin().sum() for x in weights[: 1 + step % 2]).backward()
+            optimizer.step()
+        return on_host([weights, optimizer.state_dict()["state"]])
+
+    assert_same(train(device), train("cpu"))
+
+
 LAYERS = {
     "strided conv": (lambda: nn.Conv2d(5, 7, (3, 4), (2, 3), (1, 2), (2, 1)), (3, 5, 12, 13)),
     "grouped conv": (lambda: nn.Conv1d(6, 9, 3, 2, groups=3), (2, 6, 14)),
