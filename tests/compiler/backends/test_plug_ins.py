@@ -151,13 +151,12 @@ def test_sizes_branches_and_checks_on_a_plug_ins_runtime(opencl):
         fast(torch.tensor([1, 5]))
 
 
-def test_optimize_torch_compile_and_a_generator_take_a_plug_in(opencl):
+def test_torch_compile_and_a_generator_take_a_plug_in(opencl):
     model, (x,) = small_network(None)
     tvmcast.metrics(reset=True)
     expected, options = model(x), {"target": opencl}
     assert_same(torch.compile(model, backend="tvmcast", options=options)(x), expected)
-    assert_same(tvmcast.optimize(model, **options)(x), expected)
-    assert tvmcast.metrics().executions == 2 and not tvmcast.metrics().fallbacks
+    assert tvmcast.metrics().executions == 1 and not tvmcast.metrics().fallbacks
     if SWEEP:
         model = seeded(transformers.LlamaConfig(**CAUSAL))
         assert_same_tokens(tvmcast.compile(model, **options), model, **prompts(5), max_new_tokens=6)

@@ -235,8 +235,8 @@ class _Task:
             start, stored = number * pitch, (k_block.base >> size.bit_length() - 1) + number
             for column in columns:
                 rows = int8_dots.in_group(kernel, self.panels, grid, stored, column)
-                for row, vector in enumerate(rows):
-                    wide.store(start + (row * self.width + column), vector)
+                for at, vector in enumerate(rows):
+                    wide.store(start + (at * self.width + column), vector)
             with kernel.rolled(_QUADS) as row:
                 first = start + kernel.size(row * self.width)
                 yield (
