@@ -1,7 +1,7 @@
 """A backend for any OpenCL device: TVM writes the kernels' source, and pyopencl runs it.
 
-Once this package is installed, `compile`, torch.compile and the device take the target "ocl". PyTorch
-keeps the name "opencl" for itself. PYOPENCL_CTX chooses among several devices.
+Once this package is installed, `compile`, torch.compile and the device take the target "ocl".
+PyTorch keeps the name "opencl" for itself. PYOPENCL_CTX chooses among several devices.
 """
 
 import importlib.metadata
