@@ -6,6 +6,7 @@ import torch
 import transformers
 import tvm
 from checks import SWEEP, assert_same, check, in_sweep
+from plain_cases import minilm, resnet18
 from torch import nn, randn
 from torch.export import Dim
 from tvm import relax
@@ -29,23 +30,11 @@ def under_stock_tvm(compiled):
     ]
 
 
-def minilm(download):
-    model = download(models.pretrained, transformers.AutoModel, models.MINILM)
-    return model, models.tokens(models.MINILM, 16)
-
-
 def small_network(_):
     config = transformers.ResNetConfig(
         layer_type="basic", embedding_size=4, depths=[1], hidden_sizes=[4]
     )
     return transformers.ResNetModel(config).eval(), (randn(1, 3, 16, 16),)
-
-
-def resnet18(_):
-    config = transformers.ResNetConfig(
-        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
-    )
-    return transformers.ResNetModel(config).eval(), (randn(1, 3, 96, 96),)
 
 
 @pytest.mark.parametrize("make", [small_network, in_sweep(minilm), in_sweep(resnet18)])

@@ -2,7 +2,9 @@
 
 import math
 
+import models
 import torch
+import transformers
 from checks import in_sweep
 from schedule_cases import CASES
 from schedule_cases import build as build_scheduled
@@ -84,3 +86,15 @@ NAMES = [*OWN, *(x if x in _QUICK else in_sweep(x) for x in CASES if x not in _L
 
 def build(name):
     return OWN[name]() if name in OWN else build_scheduled(name)
+
+
+def minilm(download):
+    model = download(models.pretrained, transformers.AutoModel, models.MINILM)
+    return model, tuple(models.tokens(models.MINILM, 16))
+
+
+def resnet18(_):
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
+    )
+    return transformers.ResNetModel(config).eval(), (randn(1, 3, 224, 224),)

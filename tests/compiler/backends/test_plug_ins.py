@@ -10,7 +10,7 @@ import torch
 import transformers
 from checks import ROOT, SWEEP, assert_same, check, in_sweep, run_script
 from generators import CAUSAL, assert_same_tokens, prompts, seeded
-from plain_cases import NAMES, build
+from plain_cases import NAMES, build, minilm, resnet18
 from torch import nn, randn
 from torch.export import Dim
 from tvm import relax
@@ -52,18 +52,6 @@ def test_every_op_runs_on_opencl(case, opencl):
 def small_network(_):
     layers = nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5), nn.ReLU(), nn.Flatten(), nn.Linear(80, 7)
     return nn.Sequential(*layers).eval(), (randn(2, 3, 6, 6),)
-
-
-def minilm(download):
-    model = download(models.pretrained, transformers.AutoModel, models.MINILM)
-    return model, tuple(models.tokens(models.MINILM, 16))
-
-
-def resnet18(_):
-    config = transformers.ResNetConfig(
-        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
-    )
-    return transformers.ResNetModel(config).eval(), (randn(1, 3, 224, 224),)
 
 
 @pytest.mark.parametrize("make", [small_network, in_sweep(minilm), in_sweep(resnet18)])

@@ -8,7 +8,7 @@ import torch
 import transformers
 import tvm
 from checks import SWEEP, assert_same, check, in_sweep, slow
-from plain_cases import NAMES, build
+from plain_cases import NAMES, build, minilm, resnet18
 from torch import nn, randn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
@@ -74,18 +74,6 @@ def small_bert(_):
         transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
     )
     return model.eval(), (torch.randint(50, (2, 7)),)
-
-
-def minilm(download):
-    model = download(models.pretrained, transformers.AutoModel, models.MINILM)
-    return model, tuple(models.tokens(models.MINILM, 16))
-
-
-def resnet18(_):
-    config = transformers.ResNetConfig(
-        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
-    )
-    return transformers.ResNetModel(config).eval(), (randn(1, 3, 224, 224),)
 
 
 @pytest.mark.parametrize("make", [small_bert, in_sweep(minilm), in_sweep(resnet18)])
