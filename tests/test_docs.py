@@ -4,6 +4,8 @@ import re
 import publish
 import pytest
 
+from tvmcast.runtime.core.backends import ENTRY_POINTS
+
 PAGES = [*sorted(publish.ROOT.glob("*.md")), *sorted(publish.ROOT.glob("docs/*.md"))]
 
 
@@ -32,6 +34,7 @@ def test_names_and_files_exist(page):
     for module, names in re.findall(r"from (tvmcast[\w.]*) import ([\w, ]+)", text):
         text += "".join(f" {module}.{name.strip()}" for name in names.split(","))
     # Relax prints our ops as R.tvmcast.add, and artifacts are named model.tvmcast.
+    text = text.replace(f'entry-points."{ENTRY_POINTS}"', "")
     for name in set(re.findall(r"(?<![\w./])tvmcast(?:\.\w+)+", text)):
         pkgutil.resolve_name(name)
     sources = [

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import ctypes
 import hmac
 import ipaddress
 import json
@@ -29,6 +30,7 @@ from tvmcast.serving.replies import Json, Reply
 
 MOST_BYTES, MOST_REQUESTS, _SECONDS_FOR_A_BODY = 4 << 20, 256, 60
 _Body = TypeVar("_Body", bound=bodies.Body)
+_M_MMAP_THRESHOLD = -3
 _FIELDS = {"sequence_bias": "logit_bias", "json_schema": "response_format", "tools": "tools"}
 
 
@@ -199,5 +201,7 @@ def listen(host: str, port: int, is_guarded: bool) -> socket.socket:
 def serve(server: Server, listener: socket.socket) -> None:
     # A reply's finish_reason says so.
     warnings.filterwarnings("ignore", "generation ended at the model's limit")
+    # Any thread may take a step, and glibc would keep each one's freed states in a heap of its own.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     options: Any = {"lifespan": "off", "ws": "none", "timeout_graceful_shutdown": 10}
     uvicorn.Server(uvicorn.Config(server, log_level="warning", **options)).run([listener])

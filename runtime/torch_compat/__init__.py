@@ -40,7 +40,7 @@ CHECKED = """_C.DispatchKey _C.DispatchKeySet _C.DisableTorchFunction _C.Storage
     autograd.forward_ad._current_level autograd.graph._engine_run_backward nn.Module._call_impl
     nn.Module._wrapped_call_impl nn.modules.module._global_forward_hooks
     nn.modules.module._global_forward_pre_hooks overrides._get_current_function_mode_stack
-    _C._functorch.is_legacy_batchedtensor"""
+    _C._functorch.is_legacy_batchedtensor _assert_async"""
 """The private names under `torch` that are used or patched, and not imported."""
 versions.require("torch", torch, CHECKED)
 versions.require("torch", torch.ops.aten.add.Tensor, "_schema _op_dk _handle.redispatch_boxed")
