@@ -100,8 +100,10 @@ def test_types_are_required_where_no_type_stands_for_none(saved):
 
 @slow
 def test_optimize_leaves_a_prompt_to_pytorch_if_its_mask_decides_what_tokens_see():
-    with pytest.warns(tvmcast.FallbackWarning, match="no token_type_ids"):
+    with pytest.warns(tvmcast.FallbackWarning) as caught:
         assert_same_tokens(tvmcast.optimize(seeded("paligemma")), "paligemma", 0)
+    # The others are about its pieces.
+    assert "no token_type_ids" in str(caught.pop(tvmcast.FallbackWarning).message)
 
 
 def test_each_sequence_for_a_prompt_sees_its_images_with_no_pixel_mask(saved):
