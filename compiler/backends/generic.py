@@ -111,7 +111,7 @@ class GenericTarget(Target):
 
     def _lowered(self, name: str, graph: Graph) -> tuple[list[tirx.PrimFunc], Kernel]:
         (root,), sizes = graph.results, Sizes()
-        if root.numel == 0:
+        if all(x.numel == 0 for x in prim_funcs.results_of(root)):
             return [], Kernel([], [], [])
         for dtype in {node.dtype for node in graph.nodes()}:
             self.require_dtype(dtype)

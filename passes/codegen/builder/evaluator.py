@@ -10,7 +10,7 @@ from tvm import tirx
 from tvmcast.passes.codegen.builder import elementwise
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable, storage_dtype
 from tvmcast.passes.codegen.builder.loops import Loops
-from tvmcast.passes.ir import ops
+from tvmcast.passes.ir import ops, prim_funcs
 from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.ir.indexing import broadcast_index, is_tangled, operand_index, reshape_index
 from tvmcast.runtime.core.dtypes import FLOATS, HALVES, integer_range, widened
@@ -31,8 +31,7 @@ class Evaluator(Loops):
         super().__init__(lanes)
         self.graph, self.nodes = graph, graph.nodes()
         (self.root,) = graph.results
-        further = range(1, len(self.root.types))
-        self.results = [self.root, *(ops.item(self.root, at) for at in further)]
+        self.results = prim_funcs.results_of(self.root)
         """Where the root has several, it stands for the first."""
         self.access_cost = self.gathers = 0
         self.given: dict[Node, Value] = {}
