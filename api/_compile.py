@@ -18,9 +18,9 @@ from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
 from tvmcast.compiler.frontends.transformers import is_pretrained, is_sentence_model
 from tvmcast.compiler.originals import Originals
+from tvmcast.compiler.precision.choosing import Calibration, Rounding, checked, rounding_for
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.policy import Policy
 
 if TYPE_CHECKING:
     import onnx
@@ -30,13 +30,13 @@ Source: TypeAlias = "AnyModel | str | os.PathLike[str] | onnx.ModelProto"
 
 def _compiled(
     traced: Traced,
-    policy: Policy | None,
+    rounding: Rounding,
     target: Target,
     progress: Progress,
     passes: Sequence[tvm.transform.Pass],
     kind: type[CompiledModel] = CompiledModel,
 ) -> CompiledModel:
-    built = build(traced, policy, target, progress, passes)
+    built = build(traced, rounding.policy, target, progress, passes, rounded=rounding.rounded)
     compiled = kind(*built, Originals(traced.functions["main"].lowered.weights))
     compiled._take_example(traced.example_shapes)
     return compiled
@@ -73,6 +73,7 @@ def compile(
     dynamic_shapes: object = None,
     passes: Iterable[tvm.transform.Pass] | None = (),
     processor: object = None,
+    calibration: Calibration = "auto",
 ) -> CompiledModel:
     """Compiles `model` for calls like `model(*args, **kwargs)`, with a snapshot of its weights.
 
@@ -92,6 +93,8 @@ def compile(
         passes: TVM passes of your own, which run in this order after autocast.
         processor: For a model that generates text, its tokenizer, or a processor that holds one.
             The default is the tokenizer that was saved with the model.
+        calibration: Typical calls, by which int8 and int4 weights are rounded with less error.
+            With "auto" a language model writes its own for int4. None is the quick way.
     """
     if processor is not None and (args is not None or kwargs or not _generates(model)):
         raise ArgumentError(
@@ -100,23 +103,28 @@ def compile(
         )
     hardware, steps = targets.resolve(target), passes or ()
     steps = list(steps) if isinstance(steps, Iterable) else [steps]
-    policy = policy_for(precision, hardware)
+    policy, calibration = policy_for(precision, hardware), checked(calibration)
     with Progress() as progress:
         built = functools.partial(_compiled, target=hardware, progress=progress, passes=steps)
+        settle = functools.partial(
+            rounding_for, policy=policy, calibration=calibration, progress=progress
+        )
         if is_onnx(model):
             from tvmcast._onnx import compile_onnx
 
             require_call(() if args is None else args, kwargs)
-            built = functools.partial(built, policy=policy)
+            needs_module = isinstance(calibration, list) and policy and policy._has_integers
+            rounding = settle(as_torch_model(model)) if needs_module else Rounding(policy)
+            built = functools.partial(built, rounding=rounding)
             return compile_onnx(model, args, kwargs, dynamic_shapes, built, progress)  # type: ignore[return-value]
         model = cast(AnyModel, model)
         if args is not None or kwargs:
             args = () if args is None else args
-            return built(trace(model, args, kwargs, dynamic_shapes, progress), policy)
+            return built(trace(model, args, kwargs, dynamic_shapes, progress), settle(model))
         if is_sentence_model(model) and dynamic_shapes is None:
             from tvmcast.huggingface.sentences import compile_sentence_model
 
-            return compile_sentence_model(model, policy, built, progress)
+            return compile_sentence_model(model, settle(model), built, progress)
         if not is_pretrained(model) or dynamic_shapes is not None:
             raise ArgumentError(
                 "args: give example arguments such as (x,). Only a transformers model needs none, "
@@ -126,4 +134,4 @@ def compile(
 
         warn_if_training(model, stacklevel=3)
         is_for_cpu = isinstance(hardware, CpuTarget)
-        return compile_pretrained(model, processor, policy, built, is_for_cpu, progress)
+        return compile_pretrained(model, processor, policy, settle, built, is_for_cpu, progress)

@@ -21,7 +21,7 @@ from tvmcast.reports.explanation import Explanation
 from tvmcast.reports.graphs import Passes
 from tvmcast.runtime.artifact import container, loading, manifest
 from tvmcast.runtime.core import markup
-from tvmcast.runtime.errors import ArgumentError, ArtifactError
+from tvmcast.runtime.errors import ArgumentError, ArtifactError, UnsupportedOpError
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
 from tvmcast.runtime.execution.dispatch import Shapes
 from tvmcast.runtime.execution.interface import Interface
@@ -102,6 +102,8 @@ class CompiledModel(Model):
             raise ArgumentError("int64: only the plain form does without it; pass scheduled=False")
         if scheduled:
             return stock.scheduled(*parts)
+        if parts[0].precision.tiers:
+            raise UnsupportedOpError("plain kernels have no int8 or int4; use a float precision")
         weights = self._originals.verified(parts[0], parts[2].functions["main"])
         return stock.plain(*parts, weights, int64)
 

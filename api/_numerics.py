@@ -9,6 +9,7 @@ from tvmcast._compile import Source, as_torch_model
 from tvmcast.compiler.backends.cpu import host
 from tvmcast.compiler.build import build, trace
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
+from tvmcast.compiler.precision.choosing import Calibration, rounding_for
 from tvmcast.compiler.precision.measures import copied, magnitude, relative_error
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.transforms.autocast import Decision
@@ -33,6 +34,7 @@ def numerics(
     args: tuple[object, ...],
     kwargs: Mapping[str, object] | None = None,
     precision: PrecisionLike = "float16",
+    calibration: Calibration = None,
 ) -> Numerics:
     """Runs `model` on this CPU under `precision` and in float32, and compares each op's result.
 
@@ -40,9 +42,9 @@ def numerics(
     """
     policy = policy_for(precision, host())
     with Progress() as progress, torch.random.fork_rng(devices=[]):
-        traced, runs = trace(as_torch_model(model), args, kwargs, None, progress), []
-        for each in (None, policy):
-            built = build(traced, each, host(), progress, observes=True)
+        traced, runs = trace(model := as_torch_model(model), args, kwargs, None, progress), []
+        for each, rounded in ((None, None), rounding_for(model, policy, calibration, progress)):
+            built = build(traced, each, host(), progress, observes=True, rounded=rounded)
             torch.default_generator.manual_seed(0)
             given = traced.arguments.tensors(*copied((args, kwargs or {})))
             runs.append(list(map(arrays.to_torch, built.model()._run(given)[1])))

@@ -8,6 +8,8 @@ from tvmcast.compiler.backends.cpu import host
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
 from tvmcast.compiler.frontends.transformers import is_pretrained
 from tvmcast.compiler.jit import writes
+from tvmcast.compiler.precision.choosing import Calibration, rounding_for
+from tvmcast.compiler.progress import Progress
 from tvmcast.optimizing.forward import Forward
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.memory import Scratch
@@ -22,7 +24,9 @@ def _has_products(module: torch.nn.Module) -> bool:
     return is_layer and has_matrix and not isinstance(module, torch.nn.Embedding)
 
 
-def optimize(model: Module, precision: PrecisionLike = "float32") -> Module:
+def optimize(
+    model: Module, precision: PrecisionLike = "float32", calibration: Calibration = None
+) -> Module:
     """Makes `model` compile its `forward` for this CPU as it is called, and returns it.
 
     It follows later changes to the model. In training mode, and for a call that needs
@@ -31,6 +35,7 @@ def optimize(model: Module, precision: PrecisionLike = "float32") -> Module:
     Args:
         model: Any Module. It keeps its class, attributes and methods.
         precision: As for `tvmcast.compile`.
+        calibration: As for `tvmcast.compile`. It is done now, and again in each process.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(
@@ -39,7 +44,8 @@ def optimize(model: Module, precision: PrecisionLike = "float32") -> Module:
         )
     if isinstance(model, torch.jit.ScriptModule):
         raise ArgumentError("model: TorchScript cannot be traced; pass the Module it was made from")
-    policy = policy_for(precision, host())
+    with Progress() as progress:
+        rounding = rounding_for(model, policy_for(precision, host()), calibration, progress)
     writes.own_memory((*model.parameters(), *model.buffers()))
     scratch = Scratch()
     encoders = (x for x in model.modules() if is_pretrained(x) and hasattr(x, "get_image_features"))
@@ -47,5 +53,5 @@ def optimize(model: Module, precision: PrecisionLike = "float32") -> Module:
     for path, module in model.named_modules():
         # `generate` calls these directly: an encoder, its projector, or what an adapter wraps.
         if not path or is_pretrained(module) or id(module) in parts or Forward.of(module):
-            Forward.install(module, policy, path, scratch)
+            Forward.install(module, rounding, path, scratch)
     return model

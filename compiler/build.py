@@ -1,11 +1,12 @@
 """The one build path: from a trace to a graph, and from a graph and its weights to a program."""
 
 import functools
+import json
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from tvm.ir.transform import Pass
 
@@ -16,7 +17,9 @@ from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.frontends.torch.consistency import require_consistent_sizes
 from tvmcast.compiler.frontends.torch.lowering.driver import Lowered, lower
 from tvmcast.compiler.pipeline import Stages
+from tvmcast.compiler.precision.calibration import Source, calibrate
 from tvmcast.compiler.progress import Progress
+from tvmcast.compiler.rounded import RoundedWeights
 from tvmcast.passes.ir.graph import Graph
 from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.device.backend import Computation
@@ -30,6 +33,9 @@ from tvmcast.runtime.execution.program import Constant, Function, Instance, Prog
 from tvmcast.runtime.execution.weights import Identity, Weight, new_serial
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import read_address
+
+_by_moments = weakref.WeakKeyDictionary[Policy, RoundedWeights]()
+"""What each policy's own moments have given, which all graphs share."""
 
 
 def require_call(args: object, kwargs: object) -> None:
@@ -92,7 +98,10 @@ def weight_of(tensor: torch.Tensor, identity: Identity) -> Weight:
 
 
 def prepared(
-    stages: Stages, weights: Sequence[Weight], progress: Progress
+    stages: Stages,
+    weights: Sequence[Weight],
+    progress: Progress,
+    rounded: RoundedWeights | None = None,
 ) -> tuple[Function, list[float]]:
     """Builds for this machine, unless that is done, and prepares these weights.
 
@@ -100,27 +109,50 @@ def prepared(
     """
     executable = stages.build(stages.target.on_host(), progress)
     progress.start("preparing weights")
-    factors = (np.array(values, np.float32) for values in stages.precision.scales)
-    scales = [Weight((-1, *x.view(np.int32).tolist()), Constant(x.ctypes.data, x)) for x in factors]
-    return executable.with_weights([*weights, *scales])
+    weights = [*weights, *stages.scale_weights()]
+    if rounded:
+        weights += map(rounded.weight, executable.weight_names()[len(weights) :])
+    return executable.with_weights(weights)
 
 
 class Builder:
     """Compiles one graph, and binds the code to weights as often as they change."""
 
     def __init__(
-        self, graph: Graph, precision: Precision, target: Target, passes: Sequence[Pass] = ()
+        self,
+        graph: Graph,
+        precision: Precision,
+        target: Target,
+        passes: Sequence[Pass] = (),
+        rounded: RoundedWeights | None = None,
     ) -> None:
-        self.stages = Stages(graph, precision, target, passes)
+        self.stages, self._rounded = Stages(graph, precision, target, passes), rounded
+
+    def _start_again(self) -> None:
+        stages = self.stages
+        self.stages = Stages(stages.lowered, stages.precision, stages.target, stages.users)
+
+    def _find_calibrated(self, rounded: RoundedWeights, weights: Sequence[Weight]) -> None:
+        stages = self.stages
+        every = [*weights, *stages.scale_weights()]
+        checksums = rounded.checksums(stages.functions("autocast")["main"], every)
+        if (found := json.dumps([checksums, rounded.keys()])) != stages.precision.calibrated:
+            stages.precision.calibrated = found
+            self._start_again()
 
     def bind(self, weights: Sequence[Weight], progress: Progress) -> Function:
+        rounded, policy = self._rounded, self.stages.precision.policy
+        if not rounded and policy and policy.moments:
+            rounded = _by_moments.get(policy) or _by_moments.setdefault(policy, RoundedWeights())
+            calibrate([Source(self.stages, weights)], rounded, progress)
         while True:
-            stages = self.stages
-            function, ranges = prepared(stages, weights, progress)
-            if not stages.precision.learn(ranges):
+            if rounded:
+                self._find_calibrated(rounded, weights)
+            function, ranges = prepared(self.stages, weights, progress, rounded)
+            if not self.stages.precision.learn(ranges):
                 return function
-            # A weight does not fit float16.
-            self.stages = Stages(stages.lowered, stages.precision, stages.target, stages.users)
+            # A weight does not fit its tier.
+            self._start_again()
 
 
 def lowered(computation: Computation) -> Lowered:
@@ -134,11 +166,17 @@ def lowered(computation: Computation) -> Lowered:
 class CompiledComputation:
     """The code for a graph of the device or of torch.compile, whose weights come with each call."""
 
-    def __init__(self, computation: Computation, policy: Policy | None, target: Target) -> None:
+    def __init__(
+        self,
+        computation: Computation,
+        policy: Policy | None,
+        target: Target,
+        rounded: RoundedWeights | None = None,
+    ) -> None:
         with Progress() as progress:
             progress.start("lowering")
             result = lowered(computation)
-            self._builder = Builder(result.graph, Precision(policy), target)
+            self._builder = Builder(result.graph, Precision(policy), target, rounded=rounded)
             self.plan = self._builder.stages.build(target.on_host(), progress).main.plan
         self.takes_seed, self._serial = result.takes_seed, new_serial()
         positions = {id(node.meta["val"]): at for at, node in enumerate(computation.weights)}
@@ -188,6 +226,7 @@ def build(
     progress: Progress,
     passes: Sequence[Pass] = (),
     observes: bool = False,
+    rounded: RoundedWeights | None = None,
 ) -> Built:
     """Builds each function of a trace, over one snapshot of the weights that they share."""
     if policy is not None:
@@ -200,7 +239,8 @@ def build(
             weight_of(tensor, (snapshot, numbers.setdefault(key_of(tensor), len(numbers))))
             for tensor in function.lowered.weights
         ]
-        builder = Builder(function.lowered.graph, Precision(policy, observes), target, passes)
+        precision = Precision(policy, observes)
+        builder = Builder(function.lowered.graph, precision, target, passes, rounded)
         functions[name], stages[name] = builder.bind(weights, progress), builder.stages
     state = tuple(_as_state(stored.tensor) for stored in traced.state.values())
     interfaces = {name: function.interface for name, function in traced.functions.items()}

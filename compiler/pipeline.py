@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Sequence
 
+import numpy as np
 import tvm
 from tvm.ir.transform import Pass
 
@@ -23,7 +24,8 @@ from tvmcast.passes.transforms.layout import choose_layouts
 from tvmcast.passes.transforms.simplify import simplify
 from tvmcast.passes.transforms.strips import in_strips
 from tvmcast.runtime.errors import ArgumentError, PassError
-from tvmcast.runtime.execution.weights import Executable
+from tvmcast.runtime.execution.program import Constant
+from tvmcast.runtime.execution.weights import Executable, Weight
 
 STAGES = ("relax", "autocast", "optimized", "fused")
 
@@ -125,14 +127,23 @@ class Stages:
     def module(self, stage: str) -> tvm.IRModule:
         return relax_io.write(self.functions(stage))
 
-    def history(self) -> dict[str, Graph]:
-        """`main` as it was lowered, and after each pass."""
+    def history(self, until: str | None = None) -> dict[str, Graph]:
+        """`main` as it was lowered, and after each pass before the one named."""
         functions, graphs = self._known["relax"], {"lower": self.lowered}
         for step in (step for each in self._steps.values() for step in each):
+            if (name := step.name if isinstance(step, Transform) else step.info.name) == until:
+                break
             functions = _after(step, functions)
-            name = step.name if isinstance(step, Transform) else step.info.name
             graphs[name.replace("_", " ")] = functions["main"]
         return graphs
+
+    def scale_weights(self) -> list[Weight]:
+        """The weights that autocast appended."""
+        self.functions("autocast")
+        factors = (np.array(values, np.float32) for values in self.precision.scales)
+        return [
+            Weight((-1, *x.view(np.int32).tolist()), Constant(x.ctypes.data, x)) for x in factors
+        ]
 
     def build(self, target: Target, progress: Progress) -> Executable:
         """Builds for `target`, or finds the code under the graph that autocast left."""

@@ -3,6 +3,8 @@
 import gc
 import sys
 import threading
+import time
+from datetime import timedelta
 from typing import Self
 
 _QUIET_SECONDS = 2.0
@@ -21,11 +23,23 @@ class Progress:
     def __init__(self) -> None:
         self.prefix, self._step, self._done = "", "", 0
         self._total: int | None = None
+        self._began: float | None = None
         self._finished = threading.Event()
         self._painter = threading.Thread(target=self._paint, daemon=True)
 
-    def start(self, step: str, total: int | None = None) -> None:
+    def start(self, step: str, total: int | None = None, is_long: bool = False) -> None:
+        """A step that `is_long` shows its share and the time left, in place of a count."""
         self._step, self._done, self._total = step, 0, total
+        self._began = time.monotonic() if is_long else None
+
+    def text(self) -> str:
+        done, total, began, step = self._done, self._total, self._began, self.prefix + self._step
+        if not total or (began and not done):
+            return step
+        if not began:
+            return f"{step} {done}/{total}"
+        left = (time.monotonic() - began) * (total - done) / done
+        return f"{step} {done / total:.0%}, about {timedelta(seconds=round(left))} left"
 
     def advance(self, count: int = 1) -> None:
         self._done += count
@@ -38,8 +52,7 @@ class Progress:
         with tqdm(leave=False, bar_format="tvmcast: {desc} [{elapsed}]") as bar:
             bar.start_t -= _QUIET_SECONDS
             while True:
-                count = f" {self._done}/{self._total}" if self._total else ""
-                bar.set_description_str(self.prefix + self._step + count)
+                bar.set_description_str(self.text())
                 if self._finished.wait(0.2):
                     return
 

@@ -234,8 +234,6 @@ def plain(
 ) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
     graph = stages.functions("autocast")["main"]
     _require_expressible([graph], interface)
-    if any("tier" in node.attrs for node in graph.nodes()):
-        raise UnsupportedOpError("plain kernels have no int8 or int4; use a float precision")
     results = graph.results[: len(graph.results) - graph.attrs["num_ranges"]]
     graph = simplify(expansion.expand(Graph(graph.params, results)))
     changing = map(torch.from_numpy, _state_and_seed(interface, program))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import contextlib
 import difflib
 import json
 import os
@@ -12,6 +14,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from tvmcast.runtime.core import atomic, backends, markup
 from tvmcast.runtime.core.autocast_lists import CPU_RULES, GPU_RULES, rules_at
@@ -77,6 +81,18 @@ def _checked_scales(scales: object) -> dict[str, tuple[float, ...]]:
     return {name: tuple(map(float, values)) for name, values in scales.items()}
 
 
+def _checked_moments(moments: object) -> dict[str, str]:
+    if not isinstance(moments, Mapping):
+        raise PolicyError("'moments' must be an object with a text for each op")
+    for name, text in moments.items():
+        with contextlib.suppress(TypeError, ValueError):
+            values = np.frombuffer(base64.b64decode(text, validate=True), np.float16)
+            if values.size and np.isfinite(values).all():
+                continue
+        raise PolicyError(f"the moments of {name!r} are damaged; delete them, or fit again")
+    return dict(moments)
+
+
 def _warn_of_typo(problem: str, typed: str, names: Iterable[str]) -> None:
     nearest = difflib.get_close_matches(typed, sorted(set(names)), 1, 0)
     advice = f"; the nearest name is {nearest[0]!r}" if nearest else ""
@@ -100,9 +116,11 @@ class Policy:
     checks_overflow: bool = False
     """Whether an activation that overflows float16 raises. `fit_policy` turns it on."""
     scales: Mapping[str, tuple[float, ...]] = field(default_factory=dict, repr=False, hash=False)
-    """By "module:op", what each input channel is divided by before it is quantised."""
+    """By "module:op" or "module:depth", what each input channel is divided by to be quantised."""
     trials: tuple[Trial, ...] = field(default=(), repr=False, compare=False)
     """What `fit_policy` measured on the way, with this policy's own figures last. Not saved."""
+    moments: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """By "module:op", a summary of the inputs that `fit_policy` saw, to round the weights by."""
 
     def __post_init__(self) -> None:
         rules = {op: _choose(f"rule for {op!r}:", rule, _RULES) for op, rule in self.rules.items()}
@@ -121,6 +139,7 @@ class Policy:
         object.__setattr__(self, "overrides", tuple(overrides))
         object.__setattr__(self, "reasons", MappingProxyType(dict(self.reasons)))
         object.__setattr__(self, "scales", MappingProxyType(_checked_scales(self.scales)))
+        object.__setattr__(self, "moments", MappingProxyType(_checked_moments(self.moments)))
         if self.dtype in INTEGER_TIERS and self.storage != "weights":
             raise PolicyError(f"the storage of an {self.dtype} policy must be 'weights'")
         if self.dtype in HALVES and "fp16" in self._rules_used():
@@ -133,6 +152,10 @@ class Policy:
     def _has_integers(self) -> bool:
         return not {self.dtype, *self._rules_used()}.isdisjoint(INTEGER_TIERS)
 
+    @property
+    def _has_nibbles(self) -> bool:
+        return "int4" in {self.dtype, *self._rules_used()}
+
     def __reduce__(self) -> tuple[object, ...]:
         return Policy, (
             self.dtype,
@@ -143,6 +166,7 @@ class Policy:
             self.checks_overflow,
             dict(self.scales),
             self.trials,
+            dict(self.moments),
         )
 
     @classmethod
@@ -261,8 +285,9 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the policy as JSON."""
+        document = self._document() | ({"moments": dict(self.moments)} if self.moments else {})
         with atomic.replacing(path) as partial:
-            partial.write_text(json.dumps(self._document(), indent=2) + "\n", encoding="utf-8")
+            partial.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Policy:
@@ -279,7 +304,7 @@ def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if key.strip().lower() in folded:
             raise PolicyError(f"the key {key!r} appears twice")
-        # The names of modules, which are keys of "scales", keep their case.
+        # The names of modules, which are keys of "scales" and "moments", keep their case.
         folded[key if ":" in key else key.strip().lower()] = value
     return folded
 
@@ -299,7 +324,7 @@ def _from_document(document: Any) -> Policy:
             f"its version is {document['version']!r}, and this tvmcast reads the numbers "
             f"1 to {FORMAT_VERSION}"
         )
-    _require_keys("the policy", document, _FIELDS, "checks_overflow", "scales")
+    _require_keys("the policy", document, _FIELDS, "checks_overflow", "scales", "moments")
     if not isinstance(document["rules"], dict) or not isinstance(document["overrides"], list):
         raise PolicyError("'rules' must be an object and 'overrides' a list")
     for entry in document["overrides"]:
@@ -313,4 +338,5 @@ def _from_document(document: Any) -> Policy:
         reasons,
         document.get("checks_overflow", False),
         document.get("scales", {}),
+        moments=document.get("moments", {}),
     )

@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 from tvmcast._load import _opened
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
-from tvmcast.compiler.frontends.transformers import audio, generators, inputs, scales, texts
+from tvmcast.compiler.frontends.transformers import audio, generators, inputs, texts
+from tvmcast.compiler.precision.choosing import Rounding
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.artifact.container import Chunks
@@ -38,6 +39,7 @@ def compile_pretrained(
     model: PreTrainedModel,
     processor: object,
     policy: Policy | None,
+    settle: Callable[..., Rounding],
     build: Callable[..., Any],
     is_for_cpu: bool,
     progress: Progress,
@@ -49,13 +51,12 @@ def compile_pretrained(
         except CaptureError as error:
             raise type(error)(f"{error}\n{inputs.advice(model, tensors)}") from error
         traced.arguments = dataclasses.replace(traced.arguments, defaults=defaults)
-        return build(traced, policy)
+        return build(traced, settle(model))
     text = texts.saved_with(model) if processor is None else texts.of_processor(processor)
     traced, generation = generators.trace(model, processor, policy, is_for_cpu, progress)
-    if policy and policy._has_integers and not (policy.scales or model.config.is_encoder_decoder):
-        progress.start("measuring channels")
-        policy = scales.with_scales(policy, model, traced.functions["main"].lowered.graph)
-    generator = build(traced, policy, kind=CompiledGenerator)
+    on_cpu = (traced, generation) if is_for_cpu else None
+    rounding = settle(model, processor=processor, generator=on_cpu)
+    generator = build(traced, rounding, kind=CompiledGenerator)
     generator._tokenizer, reason = (None, text) if isinstance(text, str) else (text, None)
     features = audio.describe(model, processor)
     generator._generation = generation | {"why_no_text": reason, "audio": features}

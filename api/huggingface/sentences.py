@@ -6,10 +6,10 @@ from typing import Any
 from tvmcast._load import _opened
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.frontends.transformers import sentences
+from tvmcast.compiler.precision.choosing import Rounding
 from tvmcast.compiler.progress import Progress
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.generation.sentences import Embedder, Reranker, SentenceModel
-from tvmcast.runtime.policy import Policy
 
 
 class _CompiledSentenceModel(SentenceModel, CompiledModel):
@@ -35,10 +35,10 @@ class CompiledReranker(Reranker, _CompiledSentenceModel):
 
 
 def compile_sentence_model(
-    model: Any, policy: Policy | None, build: Callable[..., Any], progress: Progress
+    model: Any, rounding: Rounding, build: Callable[..., Any], progress: Progress
 ) -> CompiledModel:
     chain, saved, tokenizer = sentences.describe(model)
     kind = CompiledReranker if chain.takes_pairs else CompiledEmbedder
-    compiled = build(sentences.trace(chain, progress), policy, kind=kind)
+    compiled = build(sentences.trace(chain, progress), rounding, kind=kind)
     compiled._sentences, compiled._tokenizer = saved, tokenizer
     return compiled

@@ -18,6 +18,8 @@ from tvmcast.compiler.jit import calls
 from tvmcast.compiler.jit.kinds import ForPyTorch, NotOneGraph
 from tvmcast.compiler.jit.states import States
 from tvmcast.compiler.jit.variants import Subject, Variants
+from tvmcast.compiler.precision.choosing import Rounding
+from tvmcast.compiler.rounded import RoundedWeights
 from tvmcast.runtime.core import metrics
 from tvmcast.runtime.execution.arguments import ParameterNames
 from tvmcast.runtime.execution.memory import Scratch
@@ -54,9 +56,10 @@ class Forward(Ours):
         policy: Policy | None,
         path: str,
         replaced: Callable[..., object] | None,
+        rounded: RoundedWeights | None = None,
     ) -> None:
-        self.__self__, self._policy, self._path, self.replaced = module, policy, path, replaced
-        self._scratch = Scratch()
+        self.__self__, self._path, self.replaced = module, path, replaced
+        self._rounding, self._scratch = Rounding(policy, rounded), Scratch()
 
     @staticmethod
     def of(module: torch.nn.Module) -> "Forward | None":
@@ -65,15 +68,18 @@ class Forward(Ours):
 
     @classmethod
     def install(
-        cls, module: torch.nn.Module, policy: Policy | None, path: str, scratch: Scratch
+        cls, module: torch.nn.Module, rounding: Rounding, path: str, scratch: Scratch
     ) -> None:
         found = vars(module).get("forward")
         replaced = found.replaced if isinstance(found, Forward) else found
-        vars(module)["forward"] = forward = cls(module, policy, path, replaced)
+        vars(module)["forward"] = forward = cls(
+            module, rounding.policy, path, replaced, rounding.rounded
+        )
         forward._scratch = scratch
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Forward, (self.__self__, self._policy, self._path, self.replaced)
+        policy, rounded = self._rounding
+        return Forward, (self.__self__, policy, self._path, self.replaced, rounded)
 
     @property
     def __wrapped__(self) -> Callable[..., object]:
@@ -91,7 +97,8 @@ class Forward(Ours):
 
     @functools.cached_property
     def _states(self) -> States:
-        return States(Subject(self.__self__, self._policy, self._path, self._scratch))
+        policy, rounded = self._rounding
+        return States(Subject(self.__self__, policy, self._path, self._scratch, rounded))
 
     def _parameters(self) -> tuple[ParameterNames, set[str]]:
         """Its parameters, and those for which None is the same as nothing."""
@@ -149,8 +156,8 @@ class Forward(Ours):
         if caller is None or caller is self.__self__ or vars(caller).get("forward") is not self:
             return self
         if is_intercepted():
-            return Forward(caller, self._policy, self._path, self.replaced)
-        Forward.install(caller, self._policy, self._path, self._scratch)
+            return Forward(caller, self._rounding.policy, self._path, self.replaced)
+        Forward.install(caller, self._rounding, self._path, self._scratch)
         return vars(caller)["forward"]
 
     def _call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
@@ -180,7 +187,7 @@ class Forward(Ours):
             # On one token, a call of ours costs more than a norm or an activation does.
             is_light = is_step and all(x.ndim < 2 for x in child.parameters())
             if not (is_light or Forward.of(child)):
-                Forward.install(child, self._policy, path, self._scratch)
+                Forward.install(child, self._rounding, path, self._scratch)
         result = self.__wrapped__(*args, **kwargs)
         # Only now is it known that the fault was not in the arguments.
         if variants:
@@ -188,5 +195,5 @@ class Forward(Ours):
         return result
 
     def __repr__(self) -> str:
-        precision = self._policy.dtype if self._policy else "float32"
+        precision = self._rounding.policy.dtype if self._rounding.policy else "float32"
         return f"<{type(self.__self__).__name__}.forward, optimised by tvmcast in {precision}>"

@@ -19,7 +19,7 @@ from tvmcast.compiler.jit.dispatch import TRACING_ERRORS, first_trace
 from tvmcast.compiler.jit.guards import Guard
 from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph
 from tvmcast.compiler.progress import Progress
-from tvmcast.passes.ir.graph import Graph, Node
+from tvmcast.compiler.rounded import RoundedWeights
 from tvmcast.passes.transforms.autocast import Precision
 from tvmcast.runtime.core import metrics
 from tvmcast.runtime.execution.arguments import ParameterNames
@@ -44,6 +44,7 @@ class Subject:
     policy: Policy | None
     path: str
     scratch: Scratch
+    rounded: RoundedWeights | None = None
     has_had_effects: bool = False
 
     @property
@@ -52,16 +53,6 @@ class Subject:
 
     def tensors(self) -> list[torch.Tensor]:
         return [*self.module.parameters(), *self.module.buffers()]
-
-
-def _inside(graph: Graph, path: str) -> Graph:
-    """Prefixes each origin with `path`, since policies name modules from the whole model."""
-
-    def moved(node: Node, args: tuple[Node, ...]) -> Node:
-        origin = node.origin._replace(module=f"{path}.{node.origin.module}".strip("."))
-        return dataclasses.replace(node, args=args, origin=origin)
-
-    return graph.map(moved) if path else graph
 
 
 def _progress(title: str) -> Progress:
@@ -82,8 +73,8 @@ class Variant:
         self.interface, self._arguments = function.interface, traced.arguments
         self._subject, self._siblings = subject, siblings
         self._weights, graph = function.lowered.weights, function.lowered.graph
-        self._types, graph = _types(self._weights), _inside(graph, subject.path)
-        self._builder = Builder(graph, Precision(subject.policy), host())
+        self._types, graph = _types(self._weights), graph.inside(subject.path)
+        self._builder = Builder(graph, Precision(subject.policy), host(), rounded=subject.rounded)
         if subject.policy and not subject.path:
             subject.policy._report_unmatched(node.origin for node in graph.nodes())
         self._bound: tuple[writes.Weights, Model | None] | None = None

@@ -132,7 +132,8 @@ def _from_integers(trials: Trials, start: Policy, survey: _Survey) -> Ladder:
             added = size * (new.weight_bytes - old.weight_bytes) + work * (new.time - old.time)
             steps.append(Step(pattern, rule, variance * (old.rounding**2 - new.rounding**2), added))
     scaled = replace(start, scales={**_channel_scales(survey), **start.scales})
-    return Ladder(min(start, scaled, key=trials.error), _ranked(steps))
+    fed = (replace(x, moments={**trials.moments(x), **x.moments}) for x in (start, scaled))
+    return Ladder(min(fed, key=trials.error), _ranked(steps))
 
 
 def _from_16_bits(start: Policy, survey: _Survey) -> Ladder:

@@ -153,6 +153,15 @@ class Graph:
         results = tuple(new[node] for node in self.results)
         return self if results == self.results else replace(self, results=results)
 
+    def inside(self, path: str) -> Graph:
+        """Prefixes each origin with `path`, since policies name modules from the whole model."""
+
+        def moved(node: Node, args: tuple[Node, ...]) -> Node:
+            origin = node.origin._replace(module=f"{path}.{node.origin.module}".strip("."))
+            return replace(node, args=args, origin=origin)
+
+        return self.map(moved) if path else self
+
     def rewrite(self, rules: Mapping[str, Iterable[Rule]]) -> Graph:
         """Applies the rules for each op until none matches, and merges equal nodes."""
         rewriter = _Rewriter(rules)

@@ -293,6 +293,17 @@ def quantize_rows(x: Node, block: int, levels: int, offset: int) -> tuple[Node, 
     return item(node, 0), item(node, 1)
 
 
+def round_group(values: Node, feedback: Node, bits: int) -> tuple[Node, Node]:
+    """Rounds [group, outputs] to codes, and in 4 bits also gives [2, outputs] steps and offsets.
+
+    From the last row up, row j first takes `feedback[j, i]` of the error of each row i below it.
+    The grid is the one with the least sum of `feedback[j, j]` times each error's square.
+    """
+    node = make("round_group", [values, feedback], bits=bits)
+    node = replace(node, further=(TensorType((2, values.shape[1]), "float32"),))
+    return item(node, 0), item(node, 1)
+
+
 def softmax(x: Node, axis: int) -> Node:
     """Stays one op until attention has been recognised."""
     return make("softmax", [x], axis=axis % x.rank)

@@ -183,6 +183,7 @@ OPS: Mapping[str, OpDef] = {
     "quantize_rows": OpDef(
         Fusion.ALONE, 1, "block levels offset", _first, lambda *_: "uint8", 2, reads_once=True
     ),
+    "round_group": OpDef(Fusion.ALONE, 2, "bits", _first, _first, 2),
     "non_finite_terms": OpDef(Fusion.ALONE, range(3, 5), f"kernel {_WINDOW}", None, _computed),
     "tiled_product": OpDef(
         Fusion.ANCHOR,

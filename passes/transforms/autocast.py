@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from tvmcast.passes.ir import control, cost, ops
 from tvmcast.passes.ir.graph import CONTROL, PARAMETERS, Graph, Node, coming_from
+from tvmcast.passes.transforms.layers import weight_operand
 from tvmcast.passes.transforms.non_weights import CARRIES_MASKS, Flows, is_no_weight
 from tvmcast.passes.transforms.overflow import Cures
 from tvmcast.passes.transforms.prequantised import is_widening
-from tvmcast.passes.transforms.quantize import weight_operand
 from tvmcast.runtime.core.dtypes import FLOATS, HALVES, NARROW_FLOATS, widest
 from tvmcast.runtime.core.origin import Origin
 from tvmcast.runtime.core.symbolic import at_least
@@ -48,6 +48,8 @@ class Precision:
     """Whether each value that an op computes becomes a further result."""
     kept_wide: set[str] = field(default_factory=set)
     """Traced nodes whose weights do not fit their tier, or are masks by their values."""
+    calibrated: str | None = None
+    """The attribute by which `quantize` finds the layers that were calibrated."""
     decisions: list[Decision] = field(default_factory=list)
     observed: list[Decision] = field(default_factory=list)
     casts: set[str] = field(default_factory=set)
@@ -98,6 +100,12 @@ def _infinite_if_no_weight(x: Node) -> Node:
     return ops.where(is_no_weight(x), ops.full((), math.inf, "float32"), 0.0)
 
 
+def _stored(weight: Node) -> Node:
+    while weight.op in ("permute", "result"):
+        weight = weight.args[0]
+    return weight
+
+
 def _computes(marker: Node) -> bool:
     """Whether the op is more than a view of its operand."""
     value = marker.args[0]
@@ -141,6 +149,9 @@ class _Autocast:
             )
             if too_large or (node.op in CARRIES_MASKS and not self.masks.isdisjoint(sources)):
                 self.masks.add(node)
+        products = (x for x in graph.nodes() if x.op == "matmul" and x.args[1] in self.weights)
+        self.heads = {(_stored(x.args[1]), self.rule(x.origin)[0]): x for x in products}
+        """By weight and rule, a layer that multiplies by it."""
         self.cures = None
         if self.policy and self.policy._guards and not precision.observes:
             self.cures = Cures(graph, lambda at: self.rule(at)[0] == "low" or at.op.endswith("_"))
@@ -170,24 +181,34 @@ class _Autocast:
             return new
         self.precision.tiers[node.origin.node] = tier
         self.measure(_infinite_if_no_weight, args[at], node)
-        scales = self.policy.scales.get(node.origin.pattern)
-        if scales and (node.op, at) == ("matmul", 1):
-            x, weight = args
-            if len(scales) != x.shape[-1]:
-                raise PolicyError(
-                    f"the policy has {len(scales)} scales for {node.origin.pattern!r}, which has "
-                    f"{x.shape[-1]} input channels. It was fitted to another model"
-                )
-            if x not in self.scales:
-                name = {"name": f"scales{len(self.scales)}"}
-                self.scales[x] = Node("weight", (), x.shape[-1:], "float32", name)
-                # A power of two changes no code, and keeps the quotients from overflowing.
-                factor = 2.0 ** -math.floor(math.log2(min(scales)))
-                self.precision.scales.append(tuple(scale * factor for scale in scales))
-            by_output = ops.mul(ops.transposed(weight), self.scales[x])
-            new = new.with_args(ops.mul(x, ops.div(1.0, self.scales[x])), ops.transposed(by_output))
+        if (node.op, at) == ("matmul", 1) and (scales := self.scales_of(node)):
+            by_output = ops.mul(ops.transposed(args[1]), scales)
+            new = new.with_args(ops.mul(args[0], ops.div(1.0, scales)), ops.transposed(by_output))
         marks = {"tier": tier, "weight": at, "fixed": node in self.static}
-        return replace(new, attrs={**new.attrs, **marks})
+        new = replace(new, attrs={**new.attrs, **marks})
+        head = self.heads.get((_stored(node.args[0]), tier)) if node.op == "gather" else None
+        if head and head.args[0].shape[-1] == node.shape[-1] and (scales := self.scales_of(head)):
+            # A tied table is stored once, and so with the scales of the layer that shares it.
+            return ops.div(new.with_args(ops.mul(args[0], scales), *args[1:]), scales)
+        return new
+
+    def scales_of(self, matmul: Node) -> Node | None:
+        """The weight that holds the channel scales of its input, if it has any."""
+        assert self.policy
+        x, pattern, known = matmul.args[0], matmul.origin.pattern, self.policy.scales
+        values = known.get(pattern) or known.get(f"{pattern.rpartition(':')[0]}:{x.shape[-1]}")
+        if values and len(values) != x.shape[-1]:
+            raise PolicyError(
+                f"the policy has {len(values)} scales for {pattern!r}, which has "
+                f"{x.shape[-1]} input channels. It was fitted to another model"
+            )
+        if values and x not in self.scales:
+            name = {"name": f"scales{len(self.scales)}"}
+            self.scales[x] = Node("weight", (), x.shape[-1:], "float32", name)
+            # A power of two changes no code, and keeps the quotients from overflowing.
+            factor = 2.0 ** -math.floor(math.log2(min(values)))
+            self.precision.scales.append(tuple(value * factor for value in values))
+        return self.scales[x] if values else None
 
     def measure(self, how: Callable[[Node], Node], weight: Node, reader: Node) -> None:
         # The order does not matter, and reading a transposed weight would miss the cache.
@@ -303,4 +324,5 @@ def autocast(graph: Graph, precision: Precision) -> Graph:
             results.append(how(weight))
     precision.measured = [[x.node for x in readers] for readers in state.measured.values()]
     params = (*graph.params, *state.scales.values())
-    return Graph(params, tuple(results), {"num_ranges": len(state.measured)})
+    attrs = {"calibrated": precision.calibrated} if precision.calibrated else {}
+    return Graph(params, tuple(results), {"num_ranges": len(state.measured), **attrs})

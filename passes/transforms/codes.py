@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.ops import apply
-from tvmcast.runtime.core.symbolic import ceildiv
+from tvmcast.runtime.core.symbolic import Shape, Size, ceildiv, product
 
 QUAD, GROUP = 4, 32
 """How many 8-bit codes share a word, and how many 4-bit ones a step."""
@@ -24,9 +24,18 @@ TINIEST = 1e-35
 """A smaller range would make the inverse of its scale infinite."""
 SIGNS = 0x5C93_A61F_3B48_D275
 """Bit k flips input k of a block. Without that, a rotation would turn a mean into an outlier."""
-_LARGEST_STEP = 8
-# Clipping a group's extremes slightly gives the rest a finer grid.
-_COVERAGE = 0.97
+LARGEST_STEP = 8
+COVERAGE = 0.97
+"""Clipping a group's extremes slightly gives the rest a finer grid."""
+
+
+class Rounded(NamedTuple):
+    """A matrix as codes, with a row for each output. `Codes` explains the parts."""
+
+    words: Node
+    steps: Node | None
+    scales: Node
+    totals: Node
 
 
 class Codes(NamedTuple):
@@ -81,10 +90,14 @@ def _words(fields: Node, shifts: list[int]) -> Node:
     return ops.reshape(functools.reduce(functools.partial(apply, "or"), parts), runs.shape[:2])
 
 
-def _panels(x: Node, width: int) -> Node:
-    (outputs, depth), count = x.shape, ceildiv(x.shape[0], width)
-    padded = ops.pad_axis(ops.copy(x), 0, 0, outputs + -outputs % width)
-    return ops.copy(ops.transposed(ops.reshape(padded, [1, count, width, depth])))
+def _panels(x: Node, leading: Shape, width: int) -> Node:
+    """From a row for each of the `leading` outputs, or experts and outputs."""
+    (*stack, outputs), depth = leading, x.shape[1]
+    padded = ops.pad_axis(
+        ops.reshape(ops.copy(x), [*leading, depth]), -2, 0, outputs + -outputs % width
+    )
+    split = [product(stack), ceildiv(outputs, width), width, depth]
+    return ops.copy(ops.transposed(ops.reshape(padded, split)))
 
 
 def _shifts(is_nibbles: bool) -> list[int]:
@@ -92,60 +105,68 @@ def _shifts(is_nibbles: bool) -> list[int]:
     return [8 * at + half for half in (0, 4)[: 1 + is_nibbles] for at in range(QUAD)]
 
 
-def _in_8_bits(weight: Node, in_pairs: bool) -> tuple[Node, None, Node]:
-    even, odd = (ops.narrow(weight, 1, at, weight.shape[1] // 2, 2) for at in (0, 1))
-    largest = _largest(weight)
-    scales = ops.div(
-        apply("maximum", largest, _largest(ops.add(even, odd))) if in_pairs else largest, 127.0
-    )
-    codes = ops.cast(_rounded(ops.div(weight, scales), -127.0, 127.0), "int32")
-    return _words(apply("and", codes, 0xFF), _shifts(False)), None, scales
+def in_units(weight: Node, tier: str, block: int, in_pairs: bool) -> tuple[Node, Node]:
+    """[outputs, depth] as codes that are yet to be rounded, and their `scales`.
 
-
-def _in_4_bits(weight: Node) -> tuple[Node, Node, Node]:
-    scales = ops.div(_largest(weight), 7.5 * _LARGEST_STEP / _COVERAGE)
-    groups = _in_runs(ops.div(weight, scales), GROUP)
-    low, high = (ops.reduce(combine, groups, [2]) for combine in ("minimum", "maximum"))
-    step = _rounded(ops.mul(ops.sub(high, low), _COVERAGE / 15), 1.0, float(_LARGEST_STEP))
-    centred = ops.sub(ops.mul(step, 7.5), ops.mul(ops.add(low, high), 0.5))
-    offset = _rounded(centred, ops.sub(ops.mul(step, 15.0), 64.0), 64.0)
-    nibbles = _rounded(ops.div(ops.add(groups, offset), step), 0.0, 15.0)
-    words = _words(ops.reshape(ops.cast(nibbles, "int32"), weight.shape), _shifts(True))
-    both = ops.cast(ops.cast(ops.add(step, ops.mul(offset, 256.0)), "int32"), "uint16")
-    return words, ops.reshape(both, groups.shape[:2]), scales
-
-
-def encode(weight: Node, tier: str, block: int, width: int, in_pairs: bool) -> Codes:
-    """From [outputs, depth], to be multiplied by activations that are `rotated` likewise.
-
-    Codes that will only be looked up, and not multiplied `in_pairs`, can use their whole range.
+    They are for activations that are `rotated` likewise. Codes that will only be looked up, and not
+    multiplied `in_pairs`, can use their whole range.
     """
     weight = rotated(ops.cast(weight, "float32"), block)
-    words, steps, scales = _in_4_bits(weight) if tier == "int4" else _in_8_bits(weight, in_pairs)
-    totals = ops.reduce("add", decode(words, steps), [1])
+    largest = _largest(weight)
+    if tier == "int8" and in_pairs:
+        even, odd = (ops.narrow(weight, 1, at, weight.shape[1] // 2, 2) for at in (0, 1))
+        largest = apply("maximum", largest, _largest(ops.add(even, odd)))
+    scales = ops.div(largest, 127.0 if tier == "int8" else 7.5 * LARGEST_STEP / COVERAGE)
     # A rotation on each side multiplies by `block`.
-    scales = ops.div(scales, float(block))
-    vectors = (ops.reshape(x, weight.shape[:1]) for x in (scales, totals))
-    return Codes(_panels(words, width), steps and _panels(steps, width), *vectors)
+    return ops.div(weight, scales), ops.reshape(ops.div(scales, float(block)), weight.shape[:1])
 
 
-def encode_stack(weights: Node, tier: str, block: int, width: int) -> Codes:
-    """From [experts, outputs, depth]. Each part of the codes has a first axis of experts."""
-    experts, outputs, depth = weights.shape
-    whole = outputs + -outputs % width
-    matrix = ops.reshape(ops.pad_axis(weights, 1, 0, whole), [experts * whole, depth])
-    flat = encode(matrix, tier, block, width, in_pairs=True)
+def _in_8_bits(values: Node) -> tuple[Node, None]:
+    codes = ops.cast(_rounded(values, -127.0, 127.0), "int32")
+    return _words(apply("and", codes, 0xFF), _shifts(False)), None
 
-    def panels(x: Node) -> Node:
-        return ops.reshape(x, [experts, whole // width, *x.shape[2:]])
 
-    vectors = (ops.narrow(ops.reshape(x, [experts, whole]), 1, 0, outputs) for x in flat[2:])
-    return Codes(panels(flat.panels), flat.steps and panels(flat.steps), *vectors)
+def _in_4_bits(values: Node) -> tuple[Node, Node]:
+    groups = _in_runs(values, GROUP)
+    low, high = (ops.reduce(combine, groups, [2]) for combine in ("minimum", "maximum"))
+    step = _rounded(ops.mul(ops.sub(high, low), COVERAGE / 15), 1.0, float(LARGEST_STEP))
+    centred = ops.sub(ops.mul(step, 7.5), ops.mul(ops.add(low, high), 0.5))
+    offset = _rounded(centred, ops.sub(ops.mul(step, 15.0), float(NARROW)), float(NARROW))
+    nibbles = _rounded(ops.div(ops.add(groups, offset), step), 0.0, 15.0)
+    words = _words(ops.reshape(ops.cast(nibbles, "int32"), values.shape), _shifts(True))
+    both = ops.cast(ops.cast(ops.add(step, ops.mul(offset, 256.0)), "int32"), "uint16")
+    return words, ops.reshape(both, groups.shape[:2])
+
+
+def nearest(weight: Node, tier: str, block: int, in_pairs: bool) -> Rounded:
+    values, scales = in_units(weight, tier, block, in_pairs)
+    words, steps = _in_4_bits(values) if tier == "int4" else _in_8_bits(values)
+    totals = ops.reduce("add", decode(words, steps), [1])
+    return Rounded(words, steps, scales, ops.reshape(totals, scales.shape))
+
+
+def as_weights(key: str, shape: Shape, tier: str) -> Rounded:
+    """Parameters for the codes of a matrix that is rounded elsewhere."""
+    (outputs, depth), is_nibbles = shape, tier == "int4"
+
+    def part(name: str, dtype: str, *extents: Size) -> Node:
+        return Node("weight", (), (outputs, *extents), dtype, {"name": f"{key}_{name}"})
+
+    words = part("words", "int32", depth // len(_shifts(is_nibbles)))
+    steps = part("steps", "uint16", depth // GROUP) if is_nibbles else None
+    return Rounded(words, steps, part("scales", "float32"), part("totals", "int32"))
+
+
+def in_panels(rounded: Rounded, leading: Shape, width: int) -> Codes:
+    """`leading` is (outputs,), or for a stack (experts, outputs)."""
+    words, steps, *vectors = rounded
+    panels = _panels(words, leading, width), steps and _panels(steps, leading, width)
+    return Codes(*panels, *(ops.reshape(x, leading) for x in vectors))
 
 
 def as_panels(codes: Node, width: int) -> Node:
     """`Codes.panels` for int32 [outputs, depth] that are 8-bit codes already."""
-    return _panels(_words(apply("and", codes, 0xFF), _shifts(False)), width)
+    return _panels(_words(apply("and", codes, 0xFF), _shifts(False)), codes.shape[:1], width)
 
 
 def decode(words: Node, steps: Node | None = None) -> Node:

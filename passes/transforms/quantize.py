@@ -1,21 +1,15 @@
 """Turns the ops that autocast gave an integer `tier` into ops on codes."""
 
-import functools
+import json
 from dataclasses import replace
 from typing import Protocol
 
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Graph, Node
-from tvmcast.passes.transforms import codes, contraction
-from tvmcast.passes.transforms.codes import GROUP, QUAD, Codes
-from tvmcast.runtime.core.symbolic import Size, estimate, product
-
-DEEPEST = 1 << 16
-"""Up to this depth, no sum of products leaves int32."""
-_BLOCK = 64
-# With these, quantising each window as a row of its own takes little beside the product.
-_FEWEST_OUTPUTS_FOR_ROWS = 128
-_KEEP_SIGNS = ops.VIEWS | {"cast", "concat", "copy", "minimum", "pool"}
+from tvmcast.passes.transforms import codes
+from tvmcast.passes.transforms.codes import Codes
+from tvmcast.passes.transforms.layers import Layer, layer_of
+from tvmcast.runtime.core.symbolic import estimate, product
 
 
 class IntegerKernels(Protocol):
@@ -34,116 +28,52 @@ class IntegerKernels(Protocol):
     def convolve(self, conv: Node, weight: Codes, is_unsigned: bool) -> Node: ...
 
 
-def weight_operand(node: Node, weights: set[Node]) -> int | None:
-    """Which operand can be held as codes, if one can."""
-    is_weight = [arg in weights and arg.dtype != "float64" and arg.numel != 0 for arg in node.args]
-    if node.op == "gather":
-        by_rows = node.attrs["axes"] == (-1, node.rank - 1) and node.args[1].shape[-1] == 1
-        return 0 if is_weight[0] and by_rows else None
-    if node.op == "conv":
-        is_plain = (
-            node.attrs["groups"] == 1 and estimate(product(node.args[1].shape[:-1])) <= DEEPEST
-        )
-        return 1 if is_weight[1] and is_plain else None
-    if node.op == "expert_matmul":
-        return 1 if is_weight[1] and contraction.at_most(node.args[0].shape[1], DEEPEST) else None
-    if node.op == "matmul" and contraction.at_most(node.args[0].shape[-1], DEEPEST):
-        return next((at for at in (1, 0) if is_weight[at] and _is_matrix(node.args[at])), None)
-    return None
-
-
-def _is_matrix(x: Node) -> bool:
-    return x.rank >= 2 and product(x.shape[:-2]) == 1
-
-
-def _is_unsigned(x: Node) -> bool:
-    """Whether it is never negative, as after a ReLU, which leaves its codes another bit."""
-    if x.op == "full":
-        return isinstance(x.attrs["value"], float) and x.attrs["value"] >= 0
-    if x.op == "maximum":
-        return any(arg.op == "full" and _is_unsigned(arg) for arg in x.args)
-    return x.op in _KEEP_SIGNS and all(map(_is_unsigned, x.args))
-
-
-def _padded(x: Node, multiple: int, axis: int = -1) -> Node:
-    return ops.pad_axis(x, axis, 0, x.shape[axis] + -x.shape[axis] % multiple)
-
-
-def _block(depth: Size) -> int:
-    return GROUP if (depth + -depth % GROUP) % _BLOCK else _BLOCK
-
-
-def _by_output(matrix: Node) -> Node:
-    """[outputs, depth]. A linear layer's is then the very node that a tied embedding reads."""
-    matrix = ops.reshape(matrix, matrix.shape[-2:])
-    return matrix.args[0] if matrix.op == "permute" else ops.transposed(matrix)
+def _looked_up(node: Node, table: Codes, block: int) -> Node:
+    ids = ops.reshape(node.args[1], [node.args[1].numel])
+    rows = codes.decode(*(codes.rows_at(each, ids) for each in table.operands))
+    scales = ops.reshape(ops.take(table.scales, 0, ids), [ids.numel, 1])
+    plain = ops.mul(codes.rotated(ops.cast(rows, "float32"), block, undo=True), scales)
+    return ops.cast(ops.narrow(plain, 1, 0, node.shape[-1]), node.dtype)
 
 
 def quantize(graph: Graph, kernels: IntegerKernels) -> Graph:
-    @functools.cache
-    def encode(weight: Node, tier: str, block: int, multiple: int, in_pairs: bool) -> Codes:
-        width = kernels.panel_width(estimate(weight.shape[0]))
-        return codes.encode(_padded(weight, multiple), tier, block, width, in_pairs)
+    """A matrix that was calibrated becomes further weights, and any other is rounded in the graph.
 
-    def linear(x: Node, weight: Node, tier: str, is_unsigned: bool = False) -> Node:
-        block = 1 if is_unsigned else _block(x.shape[-1])
-        rows = _padded(ops.reshape(x, [product(x.shape[:-1]), x.shape[-1]]), GROUP)
-        encoded = encode(weight, tier, block, GROUP, True)
-        sums = kernels.multiply(rows, encoded, block, is_unsigned)
-        return ops.reshape(sums, [*x.shape[:-1], weight.shape[0]])
+    The attribute `calibrated` has the checksum of each weight, and the keys of those layers.
+    """
+    checksums, keys = json.loads(graph.attrs.get("calibrated", "[[], []]"))
+    checksums, keys = dict(zip(weight_names(graph), checksums)), set(keys)
+    given: dict[str, codes.Rounded] = {}
 
-    def matmul(node: Node, tier: str) -> Node:
-        left, right = node.args
-        if node.attrs["weight"] == 1:
-            return linear(left, _by_output(right), tier)
-        return ops.transposed(
-            linear(ops.transposed(right), ops.reshape(left, left.shape[-2:]), tier)
-        )
+    def encode(layer: Layer) -> Codes:
+        *stack, outputs, depth = layer.matrix.shape
+        matrix = ops.reshape(layer.matrix, [product(stack) * outputs, depth])
+        if keys and (key := layer.key(checksums)) in keys:
+            rounded = given.setdefault(key, codes.as_weights(key, matrix.shape, layer.tier))
+        else:
+            rounded = codes.nearest(matrix, layer.tier, layer.block, layer.in_pairs)
+        return codes.in_panels(rounded, (*stack, outputs), kernels.panel_width(estimate(outputs)))
 
-    def experts(node: Node, tier: str) -> Node:
-        (x, weights, ids), block = node.args, _block(node.args[0].shape[1])
-        is_stored_so = weights.op == "permute" and weights.attrs["axes"] == (0, 2, 1)
-        by_output = weights.args[0] if is_stored_so else ops.transposed(weights)
-        width = kernels.panel_width(estimate(weights.shape[2]))
-        encoded = codes.encode_stack(_padded(by_output, GROUP), tier, block, width)
-        return kernels.multiply(_padded(x, GROUP), encoded.chosen(ids), block, False, ids)
-
-    def conv(node: Node, tier: str) -> Node:
-        node = contraction.with_padding_absorbed(node)
-        x, weight = node.args
-        is_unsigned = _is_unsigned(x)
-        if product(weight.shape[:-2]) == 1 and not any(node.attrs["padding"]):
-            for axis, step in enumerate(node.attrs["stride"], start=1):
-                x = ops.narrow(x, axis, 0, node.shape[axis], step)
-            return linear(x, _by_output(weight), tier, is_unsigned)
-        if not is_unsigned and estimate(weight.shape[-1]) >= _FEWEST_OUTPUTS_FOR_ROWS:
-            windows, matrix = contraction.windows(node, ops.copy)
-            return linear(
-                ops.reshape(windows, [product(node.shape[:-1]), matrix.shape[1]]),
-                _by_output(matrix),
-                tier,
-            )
-        x, weight = _padded(x, QUAD), _padded(weight, QUAD, -2)
-        matrix = ops.transposed(ops.reshape(weight, [product(weight.shape[:-1]), weight.shape[-1]]))
-        encoded = encode(matrix, "int8" if matrix.shape[1] % GROUP else tier, 1, QUAD, True)
-        return kernels.convolve(node.with_args(x, weight), encoded, is_unsigned)
-
-    def gather(node: Node, tier: str) -> Node:
-        (table, ids), depth = node.args, node.shape[-1]
-        # Fixed rows are a position embedding: smooth, and never multiplied as codes.
-        is_fixed = node.attrs["fixed"]
-        block = 1 if is_fixed else _block(depth)
-        encoded = encode(table, tier, block, GROUP, not is_fixed)
-        ids = ops.reshape(ids, [ids.numel])
-        rows = codes.decode(*(codes.rows_at(each, ids) for each in encoded.operands))
-        scales = ops.reshape(ops.take(encoded.scales, 0, ids), [ids.numel, 1])
-        plain = ops.mul(codes.rotated(ops.cast(rows, "float32"), block, undo=True), scales)
-        return ops.cast(ops.narrow(plain, 1, 0, depth), node.dtype)
+    def computed(node: Node) -> Node:
+        weight = encode(layer := layer_of(node))
+        if layer.rows is None:
+            return _looked_up(node, weight, layer.block)
+        if layer.conv:
+            return kernels.convolve(layer.conv, weight, layer.is_unsigned)
+        weight = weight.chosen(layer.ids) if layer.ids else weight
+        sums = kernels.multiply(layer.rows, weight, layer.block, layer.is_unsigned, layer.ids)
+        if node.op == "matmul" and node.attrs["weight"] == 0:
+            return ops.transposed(ops.reshape(sums, ops.transposed(node).shape))
+        return sums
 
     def rewrite(node: Node, args: tuple[Node, ...]) -> Node:
-        if "tier" not in node.attrs:
-            return node.with_args(*args)
-        form = {"matmul": matmul, "expert_matmul": experts, "conv": conv, "gather": gather}[node.op]
-        return ops.reshape(form(replace(node, args=args), node.attrs["tier"]), node.shape)
+        node = node.with_args(*args)
+        return ops.reshape(computed(node), node.shape) if "tier" in node.attrs else node
 
-    return graph.map(rewrite)
+    graph = graph.map(rewrite)
+    further = (x for rounded in given.values() for x in rounded if x)
+    return replace(graph, params=(*graph.params, *further))
+
+
+def weight_names(graph: Graph) -> list[str]:
+    return [x.attrs["name"] for x in graph.params if x.op == "weight"]

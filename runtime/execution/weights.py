@@ -119,6 +119,11 @@ class Executable:
         ]
         return spans[: len(inputs)], spans[len(inputs) :]
 
+    def weight_names(self) -> list[str]:
+        return list(
+            {x.whole: y.name for x, y in zip(self._spans()[0], self.prepare.plan.inputs)}.values()
+        )
+
     def _keys(self, identities: Sequence[Identity]) -> list[bytes]:
         """Hashes how each constant is made. A kernel's name stands for its content."""
         reads, writes = self._spans()

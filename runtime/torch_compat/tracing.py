@@ -7,8 +7,10 @@ import contextlib
 import copy
 import logging
 import os
+import sys
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -34,7 +36,7 @@ with versions.private_names("torch"):
 
     # Only these give a torch.compile backend functional graphs, and say which inputs are weights.
     from torch._dynamo.backends.common import aot_autograd
-    from torch._guards import TracingContext
+    from torch._guards import TracingContext, tracing
 
     # Export patches PyTorch for the whole process, as torch.compile does under this lock.
     from torch._dynamo.convert_frame import compile_lock
@@ -112,3 +114,27 @@ def with_own_graph(program: ExportedProgram) -> ExportedProgram:
     own._graph_module = copy.copy(program.graph_module)
     own._graph_module.graph = copy.deepcopy(program.graph)
     return own
+
+
+def compiled_callable() -> Callable[..., object] | None:
+    """In a backend, the module or function that torch.compile was given. Dynamo does not say."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "compile_wrapper":
+            function = frame.f_locals["fn"]
+            inner = getattr(function, "__wrapped__", None)
+            found = inner if isinstance(inner, torch.nn.Module) else function
+            owner = getattr(found, "__self__", None)
+            is_call = getattr(found, "__name__", "") in (
+                "forward",
+                "_call_impl",
+                "_wrapped_call_impl",
+            )
+            return owner if is_call and isinstance(owner, torch.nn.Module) else found
+    return None
+
+
+@contextlib.contextmanager
+def outside_dynamo() -> Iterator[None]:
+    """Lets a backend run and trace a model by itself."""
+    with tracing(None), torch.compiler.set_stance("force_eager"):
+        yield

@@ -8,7 +8,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -24,6 +24,7 @@ from tvmcast.compiler.frontends.torch.cpu_device import ON_HOST
 from tvmcast.compiler.frontends.torch.lowering import origins, regions
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for, require_floats
 from tvmcast.compiler.frontends.torch.sizes import Unsupported, size_of
+from tvmcast.compiler.precision.choosing import Calibration, Rounding, rounding_for
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir import ops
 from tvmcast.runtime.core import metrics
@@ -51,11 +52,13 @@ from tvmcast.runtime.torch_compat.naming import device_name
 from tvmcast.runtime.torch_compat.tracing import (
     TracingContext,
     aot_autograd,
+    compiled_callable,
+    outside_dynamo,
     run_and_save_rng_state,
     run_with_rng_state,
 )
 
-_frozen = WeakIdKeyDictionary()
+_frozen, _roundings = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 _REPLAYS = (run_and_save_rng_state, run_with_rng_state)
 _seen_in_pieces: set[Policy | None] = set()
 """After a graph break, an override that matches nothing in one graph may match in another."""
@@ -68,6 +71,25 @@ class _Options:
     """If none is given, `backend` takes that of the graph's tensors."""
     freeze: bool = False
     strict: bool = False
+    calibration: Calibration = None
+
+
+class _Settings(NamedTuple):
+    target: Target
+    rounding: Rounding
+    freeze: bool
+    strict: bool
+
+
+def _rounding(policy: Policy | None, calibration: Calibration) -> Rounding:
+    """Settles it once for the model that torch.compile was given, whatever its graphs."""
+    if not (policy and policy._has_integers and (model := compiled_callable())):
+        return Rounding(policy)
+    known = _roundings.setdefault(model, {})
+    if (key := (policy, id(calibration))) not in known:
+        with Progress() as progress, outside_dynamo():
+            known[key] = rounding_for(model, policy, calibration, progress), calibration
+    return known[key][0]
 
 
 def _is_gpu(target: Target) -> bool:
@@ -123,9 +145,8 @@ def _allocate(
 
 
 class _CompiledSegment:
-    def __init__(self, segment: partition.Segment, static: set[Node], options: _Options) -> None:
-        target, self._freezes = targets.resolve(options.target), options.freeze
-        policy = policy_for(options.precision, target)
+    def __init__(self, segment: partition.Segment, static: set[Node], options: _Settings) -> None:
+        target, (policy, rounded), self._freezes = options[:3]
         # Casting and packing inside `main` is the quicker way to do it on every call.
         # Weights are prepared on the host, where a GPU's should not go on every call.
         static = static if options.freeze or (policy and not _is_gpu(target)) else set()
@@ -134,7 +155,7 @@ class _CompiledSegment:
         self._results = segment.results
         groups = self._inputs, self._weights, self._results
         computation = Computation(segment.graph, *([n for n, _ in g.values()] for g in groups))
-        self._compiled = CompiledComputation(computation, policy, target)
+        self._compiled = CompiledComputation(computation, policy, target, rounded)
         self._bound: dict[tuple[int, ...], tuple[Instance, list[weakref.ref[torch.Tensor]]]] = {}
         self._devices = [node.meta["val"].device for node in self._results]
         self._draws_on_device = any(device.type == device_name() for device in self._devices)
@@ -279,7 +300,7 @@ class _CompiledGraph:
     """One forward or backward graph from AOTAutograd."""
 
     def __init__(
-        self, module: torch.fx.GraphModule, static: Sequence[int], options: _Options
+        self, module: torch.fx.GraphModule, static: Sequence[int], options: _Settings
     ) -> None:
         # Asks for the arguments as one list. Wrappers copy only the attributes of an instance.
         self._boxed_call = True
@@ -288,8 +309,7 @@ class _CompiledGraph:
         self._symbolic = {node: _sizes(node.meta.get("val")) for node in module.graph.nodes}
         self._symbolic = {node: sizes for node, sizes in self._symbolic.items() if any(sizes)}
         weights = {self._placeholders[at] for at in static} - self._symbolic.keys()
-        allows_gpu = _is_gpu(targets.resolve(options.target))
-        steps, self._reasons = partition.partition(module.graph, allows_gpu)
+        steps, self._reasons = partition.partition(module.graph, _is_gpu(options.target))
         self._steps: list[tuple[list[Node], _CompiledSegment | None]] = [
             ([step], None)
             if isinstance(step, Node)
@@ -363,6 +383,7 @@ def backend(
     if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
         _seen_in_pieces.add(policy)
     is_whole = policy not in _seen_in_pieces
+    rounding = _rounding(policy, settings.calibration) if settings.freeze else Rounding(policy)
 
     def compiler(kind: str) -> Callable[..., _CompiledGraph]:
         def run(graph: torch.fx.GraphModule, _: object) -> _CompiledGraph:
@@ -377,7 +398,8 @@ def backend(
             static = [] if not found else found.static_input_indices
             written = [] if not found else [i.mutates_data for i in found.input_info]
             # Weights that are being trained change after every call.
-            chosen = dataclasses.replace(settings, freeze=settings.freeze and kind == "inference")
+            freezes = settings.freeze and kind == "inference"
+            chosen = _Settings(target, rounding, freezes, settings.strict)
             return _CompiledGraph(graph, [at for at in static if not written[at]], chosen)
 
         return run

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 from transformers.image_processing_base import ImageProcessingMixin
@@ -41,6 +42,12 @@ def limit_of(config: Any, *names: str) -> int | None:
     """The most positions that the model was made for."""
     found = (getattr(config, name, None) for name in (*names, "max_position_embeddings"))
     return next((value for value in found if isinstance(value, int) and value > 0), None)
+
+
+def ordinary_tokens(model: PreTrainedModel) -> np.ndarray:
+    """All but those that stand for an image, for padding or the like."""
+    special = [x for k, x in vars(model.config).items() if "_token_" in k and type(x) is int]
+    return np.setdiff1d(np.arange(len(model.get_input_embeddings().weight)), special)
 
 
 def _modalities(model: PreTrainedModel) -> dict[str, list[str]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -11,6 +11,7 @@ import torch
 from transformers.utils import ModelOutput
 
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor, Varying
+from tvmcast.compiler.frontends.torch.capture.rehearsal import evaluating
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
 from tvmcast.compiler.frontends.transformers import inputs, texts
 from tvmcast.compiler.progress import Progress
@@ -119,15 +120,11 @@ def _require_same(chain: Chain, saved: dict[str, Any], section: bytes, task: str
 
 
 @contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Turns training off, as `encode` does, and then back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+def called_on(model: Any, samples: list[Any]) -> Iterator[tuple[Chain, list[Any]]]:
+    """The model's chain, and its arguments for each text, pair of texts, or dict of tensors."""
+    features = (x if isinstance(x, Mapping) else model.preprocess([x]) for x in samples)
+    with evaluating(chain := Chain(model)):
+        yield chain, [{name: x[name] for name in _FILLS if name in x} for x in features]
 
 
 def describe(model: Any) -> tuple[Chain, dict[str, Any], bytes]:
@@ -145,7 +142,7 @@ def describe(model: Any) -> tuple[Chain, dict[str, Any], bytes]:
         "truncate_dim": getattr(model, "truncate_dim", None),
     }
     section = texts.of_processor(tokenizer)
-    with _evaluating(model):
+    with evaluating(model):
         for task in _TASKS[: 1 if chain.takes_pairs else None]:
             _require_same(chain, saved, section, task)
     return chain, saved, section
@@ -160,7 +157,7 @@ def trace(chain: Chain, progress: Progress) -> Traced:
         dims[name] = dict(zip(axes, (Varying("batch"), Varying("length"))))
         defaults[name] = Default(fill, "input_ids", axes)
     del defaults["input_ids"]
-    with _evaluating(chain):
+    with evaluating(chain):
         traced = Traced(chain, (), tensors, dims, progress, smallest=1)
     traced.arguments = dataclasses.replace(traced.arguments, defaults=defaults)
     return traced

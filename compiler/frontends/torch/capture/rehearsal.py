@@ -48,6 +48,18 @@ def is_in_pytorch() -> bool:
     return _thread.is_in_pytorch
 
 
+@contextlib.contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Turns training off, and then back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
 class _Undoable(TorchDispatchMode):
     """Keeps the values of the tensors on these storages from before they are first written."""
 

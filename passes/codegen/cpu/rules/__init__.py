@@ -11,6 +11,7 @@ from tvmcast.passes.codegen.cpu.rules import (  # noqa: F401
     recurrent,
     recurrent_adjoint,
     reduction,
+    rounding,
     scans,
     sequential,
     sort,
