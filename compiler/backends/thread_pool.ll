@@ -3,9 +3,10 @@
 ;
 ; A team is an array of 64-bit words:
 ;   0 active   1 threads   2 loop body   3 its closure   6, 7 TVMParallelGroupEnv
-;   16 chunks done   32 + 16t chunks left to thread t   33 + 16t the end of thread t's chunks
-; A loop is cut into chunks and each thread gets a run of them. A thread that finishes its own
-; takes what the others have left, so a late or absent worker only costs its share of the speed.
+;   32 + 16t thread t's chunks not yet begun   33 + 16t their end   40 + 16t those not yet finished
+; A loop is cut into chunks and each thread gets a run of them. A worker that finishes its own takes
+; what its next few neighbours have left, and the leader what anyone has, so a late or absent worker
+; only costs its share of the speed. No cache line is written by more than those few.
 
 $header
 
@@ -16,6 +17,7 @@ declare i32 @pthread_key_create(ptr, ptr)
 declare ptr @pthread_getspecific(i32)
 declare i32 @pthread_setspecific(i32, ptr)
 declare i32 @sched_yield()
+declare i64 @llvm.umin.i64(i64, i64)
 declare i32 @TVMFFIFunctionCall(ptr, ptr, i32, ptr)
 $pause_declaration
 
@@ -44,32 +46,31 @@ exit:
   ret void
 }
 
-; Runs chunks until none is left, starting with those of thread %first.
-define internal void @drain(ptr %team, i64 %first) {
+; Runs chunks until none is left, of up to %reach threads from %first on.
+define internal void @drain(ptr %team, i64 %first, i64 %reach) {
 entry:
   %threads.at = getelementptr i64, ptr %team, i64 1
   %body.at = getelementptr i64, ptr %team, i64 2
   %closure.at = getelementptr i64, ptr %team, i64 3
   %env = getelementptr i64, ptr %team, i64 6
-  %done.at = getelementptr i64, ptr %team, i64 16
   %threads = load atomic i64, ptr %threads.at monotonic, align 8
+  %victims = call i64 @llvm.umin.i64(i64 %reach, i64 %threads)
   br label %victim
 victim:
   %step = phi i64 [0, %entry], [%step.next, %advance]
-  %ran.before = phi i64 [0, %entry], [%ran, %advance]
   %position = add i64 %first, %step
   %thread = urem i64 %position, %threads
   %counter = call ptr @counter_of(ptr %team, i64 %thread)
   br label %peek
 peek:
-  %ran = phi i64 [%ran.before, %victim], [%ran.next, %work]
+  %ran = phi i64 [0, %victim], [%ran.next, %work]
   %seen = load atomic i64, ptr %counter monotonic, align 8
   %some = icmp sgt i64 %seen, 0
-  br i1 %some, label %claim, label %advance
+  br i1 %some, label %claim, label %leave
 claim:
   %left = atomicrmw sub ptr %counter, i64 1 acquire
   %claimed = icmp sgt i64 %left, 0
-  br i1 %claimed, label %work, label %advance
+  br i1 %claimed, label %work, label %leave
 work:
   ; A claimed chunk keeps its loop open, so these fields are that loop's.
   %end.at = getelementptr i64, ptr %counter, i64 1
@@ -81,12 +82,18 @@ work:
   call i32 %body(i32 %task, ptr %env, ptr %closure)
   %ran.next = add i64 %ran, 1
   br label %peek
+leave:
+  %idled = icmp eq i64 %ran, 0
+  br i1 %idled, label %advance, label %report
+report:
+  %open = getelementptr i64, ptr %counter, i64 8
+  atomicrmw sub ptr %open, i64 %ran release
+  br label %advance
 advance:
   %step.next = add i64 %step, 1
-  %more = icmp ult i64 %step.next, %threads
-  br i1 %more, label %victim, label %report
-report:
-  atomicrmw add ptr %done.at, i64 %ran release
+  %more = icmp ult i64 %step.next, %victims
+  br i1 %more, label %victim, label %exit
+exit:
   ret void
 }
 
@@ -101,7 +108,7 @@ poll:
   %some = icmp sgt i64 %left, 0
   br i1 %some, label %work, label %check
 work:
-  call void @drain(ptr %team, i64 %thread)
+  call void @drain(ptr %team, i64 %thread, i64 4)
   br label %poll
 check:
   %active = load atomic i64, ptr %team monotonic, align 8
@@ -140,10 +147,8 @@ post:
   %body.at = getelementptr i64, ptr %team, i64 2
   %closure.at = getelementptr i64, ptr %team, i64 3
   %chunks.at = getelementptr i64, ptr %team, i64 7
-  %done.at = getelementptr i64, ptr %team, i64 16
   store ptr %body, ptr %body.at
   store ptr %closure, ptr %closure.at
-  store atomic i64 0, ptr %done.at monotonic, align 8
   %chunks = load i64, ptr %chunks.at
   br label %deal
 deal:
@@ -157,17 +162,26 @@ deal:
   %counter = call ptr @counter_of(ptr %team, i64 %thread)
   %end.at = getelementptr i64, ptr %counter, i64 1
   store i64 %end, ptr %end.at
+  %open.at = getelementptr i64, ptr %counter, i64 8
+  store atomic i64 %share, ptr %open.at monotonic, align 8
   store atomic i64 %share, ptr %counter release, align 8
   %dealt = icmp eq i64 %thread, 0
   br i1 %dealt, label %work, label %deal
 work:
-  call void @drain(ptr %team, i64 0)
+  call void @drain(ptr %team, i64 0, i64 %threads)
   br label %join
 join:
-  %spins = phi i32 [0, %work], [%spins.next, %wait]
-  %done = load atomic i64, ptr %done.at acquire, align 8
-  %finished = icmp eq i64 %done, %chunks
-  br i1 %finished, label %exit, label %wait
+  %spins = phi i32 [0, %work], [%spins.next, %wait], [%spins, %next]
+  %awaited = phi i64 [0, %work], [%awaited, %wait], [%following, %next]
+  %line = call ptr @counter_of(ptr %team, i64 %awaited)
+  %unfinished.at = getelementptr i64, ptr %line, i64 8
+  %unfinished = load atomic i64, ptr %unfinished.at acquire, align 8
+  %finished = icmp eq i64 %unfinished, 0
+  br i1 %finished, label %next, label %wait
+next:
+  %following = add i64 %awaited, 1
+  %last = icmp eq i64 %following, %threads
+  br i1 %last, label %exit, label %join
 wait:
   call void @idle(i32 %spins)
   %spins.next = add i32 %spins, 1

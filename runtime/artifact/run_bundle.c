@@ -147,8 +147,9 @@ static int run(const Function *f, char **paths) {
 
   int words = f->sizes.length + f->inputs.length + f->outputs.length + f->weights.length +
               f->scratch.length;
-  /* A kernel that fails writes to the word before the table. */
-  int64_t *table = (int64_t *)allocate(8 * (1 + words)) + 1, *next = table;
+  /* A kernel that fails writes to the word before the table. Loops are cut into 2^8 chunks. */
+  int64_t *table = (int64_t *)allocate(8 * (2 + words)) + 2, *next = table;
+  table[-2] = 8;
   table[-1] = -1;
 
   for (int i = 0; i < f->sizes.length; i++) *next++ = f->sizes.at[i];

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
@@ -39,5 +40,25 @@ def within_quota(count: int) -> int:
     return count
 
 
+def _siblings(cpu: int) -> str:
+    """The hardware threads that share its core."""
+    try:
+        return (_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+@functools.cache
+def _physical_cores(cpus: frozenset[int]) -> int:
+    return len(set(map(_siblings, cpus)))
+
+
 def usable_cores() -> int:
-    return within_quota(len(os.sched_getaffinity(0)))
+    """Physical ones: two threads on a core would share its vector units and its cache."""
+    return within_quota(_physical_cores(frozenset(os.sched_getaffinity(0))))
+
+
+def default_threads() -> int:
+    """The first number of `OMP_NUM_THREADS`, which may list one for each level, or the cores."""
+    given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return within_quota(int(given)) if given.isdecimal() and int(given) else usable_cores()

@@ -17,6 +17,7 @@ from tvmcast.runtime.execution.memory import Scratch, lay_out
 from tvmcast.runtime.execution.plan import Plan, Timings
 
 _CPU, _NAIVE_ALLOCATOR = 1, 1
+_FAILURE = 1
 _WORD = ctypes.sizeof(ctypes.c_int64)
 
 
@@ -49,8 +50,8 @@ class _Frame:
         head = len(plan.symbols) + len(plan.inputs) + len(plan.outputs)
         self._first_slot = head + len(constants)
         length = self._first_slot + len(plan.slots)
-        self.words = (ctypes.c_int64 * (1 + length))()
-        self.table = (ctypes.c_int64 * length).from_buffer(self.words, _WORD)
+        self.words = (ctypes.c_int64 * (2 + length))()
+        self.table = (ctypes.c_int64 * length).from_buffer(self.words, 2 * _WORD)
         self.table[head : self._first_slot] = list(constants)
         self._sizes: Mapping[str, int] | None = None
 
@@ -64,7 +65,7 @@ class _Frame:
         return self._total
 
     def place(self, base: int, addresses: Sequence[int]) -> None:
-        first, self.words[0] = len(self._plan.symbols), -1
+        first, self.words[_FAILURE] = len(self._plan.symbols), -1
         self.table[first : first + len(addresses)] = list(addresses)
         if base != self._base:
             self.table[self._first_slot :] = [base + offset for offset in self._offsets]
@@ -72,7 +73,7 @@ class _Frame:
 
     def holds(self, position: int) -> bool:
         """Reads a condition. After an overflow none holds, so that no loop spins on NaN."""
-        return self.words[0] < 0 and ctypes.c_bool.from_address(self.table[position]).value
+        return self.words[_FAILURE] < 0 and ctypes.c_bool.from_address(self.table[position]).value
 
 
 class CpuRunner:
@@ -126,13 +127,13 @@ class CpuRunner:
             table, plan = ctypes.addressof(frame.table), self._plan
             # Python takes the jumps, so Ctrl-C can end a loop.
             for block in plan.walk(frame.holds) if plan.blocks else (0,):
-                threads.run(frame.functions[block], table, plan.parallel)
+                threads.run(frame.functions[block], table, frame.words, plan)
         except (IndexError, ValueError, AssertionError) as error:
-            if not (overflow := self._plan.overflow(frame.words[0])):
-                origin = self._plan.origins[frame.words[0]]
+            if not (overflow := self._plan.overflow(frame.words[_FAILURE])):
+                origin = self._plan.origins[frame.words[_FAILURE]]
                 raise KERNEL_ERRORS[type(error).__name__].of(str(error), origin) from None
             raise overflow from None
         finally:
             self._scratch.give_back(arena)
-        if self._plan.guards and (overflow := self._plan.overflow(frame.words[0])):
+        if self._plan.guards and (overflow := self._plan.overflow(frame.words[_FAILURE])):
             raise overflow

@@ -11,6 +11,8 @@ from tvmcast.runtime.core.symbolic import Shape, Size, product
 from tvmcast.runtime.errors import PrecisionOverflowError
 
 _TENSORS = ("inputs", "outputs", "constants")
+STOCK_CHUNKS = 256
+"""The parts of a parallel loop for TVM's own thread pool."""
 Timings = list[tuple[int, float]]
 """Each call that a run made, by its number in the plan, with the seconds that it took."""
 
@@ -62,7 +64,8 @@ class Block(NamedTuple):
 class Plan:
     """The function takes one table of 64-bit words: the values of `symbols`, then the addresses of
     `inputs`, `outputs`, `constants` and `slots`. A kernel that fails leaves a `failure_code` in
-    the word before the table.
+    the word before the table. The word before that says how parallel loops are cut: into two to
+    the power of it chunks.
     """
 
     symbols: tuple[str, ...]
@@ -85,6 +88,8 @@ class Plan:
     """How many results each call has."""
     blocks: tuple[Block, ...]
     """Its branches and loops. With none, all the calls run once, in order."""
+    most_chunks: int = 1 << 20
+    """A plan that does not state it has kernels which always cut a loop into `STOCK_CHUNKS`."""
 
     def walk(self, holds: Callable[[int], bool]) -> Iterator[int]:
         """Yields the number of each block to run. `holds` reads the bool at a position."""
@@ -129,4 +134,5 @@ class Plan:
             tuple(map(symbolic.from_json, document["flops"])),
             tuple(document["results"]),
             tuple(Block(*block) for block in document["blocks"]),
+            document.get("most_chunks", STOCK_CHUNKS),
         )

@@ -1,14 +1,15 @@
-"""The process's one team of CPU threads. Its native half is `compiler/backends/thread_pool.ll`.
+"""The process's CPU threads. Their native half is `compiler/backends/thread_pool.ll`.
 
-On the main thread of a process that has PyTorch loaded, the team is made of PyTorch's own OpenMP
-workers, so that two pools never spin against each other. OpenMP would start a new set of workers
-for every other calling thread, and hangs after a fork, so those callers share helper threads.
-A call that finds the team busy runs on its own thread alone.
+Each call has a team, with an equal share of the threads among the calls that are running. Alone on
+the main thread of a process that has PyTorch loaded, its team is PyTorch's own OpenMP workers, so
+that two pools never spin against each other. OpenMP would start new workers for another calling
+thread or another count, and hangs after a fork, so all other teams draw on one set of helpers.
 """
 
 import atexit
 import ctypes
 import functools
+import mmap
 import os
 import queue
 import sys
@@ -16,15 +17,13 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm_ffi
 
-from tvmcast.runtime.core.cores import usable_cores, within_quota
+from tvmcast.runtime.core.cores import default_threads, within_quota
 from tvmcast.runtime.errors import ArgumentError
+from tvmcast.runtime.execution.plan import Plan
 
-PARALLEL_SLOTS = 256
-"""Every parallel loop has this many iterations, among which the kernel spreads its work evenly."""
-
+MOST_THREADS = 4096
 _CHUNKS_PER_THREAD = 16
 _ACTIVE, _THREADS, _CHUNKS, _COUNTERS, _LINE = 0, 1, 7, 32, 16
 _FORKED_WITHOUT_EXEC = 0x40
@@ -37,9 +36,9 @@ _install_lock = threading.Lock()
 def set_num_threads(count: int | None) -> None:
     """Sets how many threads compiled models use. `None` follows `torch.get_num_threads()`."""
     global _requested
-    if count is not None and (type(count) is not int or not 1 <= count <= PARALLEL_SLOTS):
+    if count is not None and (type(count) is not int or not 1 <= count <= MOST_THREADS):
         raise ArgumentError(
-            f"the thread count must be None or an int from 1 to {PARALLEL_SLOTS}, got {count!r}"
+            f"the thread count must be None or an int from 1 to {MOST_THREADS}, got {count!r}"
         )
     _requested = count
 
@@ -49,7 +48,7 @@ def get_num_threads() -> int:
     if _requested is not None:
         return _requested
     torch = sys.modules.get("torch")
-    return min(within_quota(torch.get_num_threads()) if torch else usable_cores(), PARALLEL_SLOTS)
+    return min(within_quota(torch.get_num_threads()) if torch else default_threads(), MOST_THREADS)
 
 
 def _loaded_symbol(library: str, name: str) -> int:
@@ -90,81 +89,98 @@ def was_forked() -> bool:
 
 
 class _Team:
+    """What one call shares with its workers."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        size = _COUNTERS + _LINE * PARALLEL_SLOTS
-        spare = np.zeros(size + _LINE, np.int64)
-        self.words = spare[-spare.ctypes.data // 8 % _LINE :][:size]
+        # Only the pages that its threads use take room.
+        memory = mmap.mmap(-1, 8 * (_COUNTERS + _LINE * MOST_THREADS), mmap.MAP_PRIVATE)
+        self.words = memoryview(memory).cast("q")
         self.words[_THREADS] = 1
-        self.address = self.words.ctypes.data
-        self.helpers: list[tuple[threading.Thread, queue.SimpleQueue[bool]]] = []
-        self.openmp = [
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self.invited: set[int] = set()
+        """The places in it that a helper has yet to take."""
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.teams, self._is_closed = [_Team()], False
+        self._helpers: list[threading.Thread] = []
+        self._hiring, self._main = threading.Lock(), threading.main_thread().ident
+        self._places = queue.SimpleQueue[tuple[_Team, int] | None]()
+        self._openmp = [
             0 if was_forked() else _loaded_symbol("libtorch_cpu.so", name)
             for name in ("GOMP_parallel", "omp_get_thread_num")
         ]
 
-    def run(self, function: tvm_ffi.Function, operand: int, threads: int) -> None:
-        self.words[_THREADS] = threads
-        # A power of two, so that the chunks divide the slots evenly.
-        chunks = 1 << (threads * _CHUNKS_PER_THREAD - 1).bit_length()
-        self.words[_CHUNKS] = min(chunks, PARALLEL_SLOTS)
-        try:
-            self.words[_ACTIVE] = 1
-            if self.openmp[0] and threading.current_thread() is threading.main_thread():
-                _native["run"](self.address, *self.openmp, function, operand)
-            else:
-                self._wake_helpers(threads - 1)
-                _native["run"](self.address, 0, 0, function, operand)
-        finally:
-            self.words[_ACTIVE] = 0
+    def run(self, function: tvm_ffi.Function, table: int, head: Any, most_chunks: int) -> None:
+        every, idle = get_num_threads(), [x for x in self.teams if not x.lock.locked()]
+        threads = 1 if self._is_closed else max(every // (1 + len(self.teams) - len(idle)), 1)
+        if not idle:
+            self.teams.append(team := _Team())
+        # Only `with` leaves no gap for Ctrl-C. A caller that loses the race for it waits one call.
+        with (team := idle[0] if idle else team).lock:
+            chunks = min(threads * _CHUNKS_PER_THREAD, most_chunks) if threads > 1 else 1
+            head[0] = bits = (chunks - 1).bit_length()
+            team.words[_THREADS], team.words[_CHUNKS] = threads, 1 << bits
+            try:
+                team.words[_ACTIVE] = 1
+                if self._openmp[0] and threads == every > 1 and threading.get_ident() == self._main:
+                    _native["run"](team.address, *self._openmp, function, table)
+                else:
+                    if threads > 1:
+                        self._invite(team, threads, every - 1)
+                    _native["run"](team.address, 0, 0, function, table)
+            finally:
+                team.words[_ACTIVE] = 0
 
-    def _wake_helpers(self, count: int) -> None:
-        while len(self.helpers) < count:
-            calls, number = queue.SimpleQueue[bool](), len(self.helpers) + 1
-            helper = threading.Thread(
-                target=self._help, args=(calls, number), name=f"tvmcast-{number}", daemon=True
-            )
-            helper.start()
-            self.helpers.append((helper, calls))
-        for _, calls in self.helpers[:count]:
-            if calls.empty():
-                calls.put(True)
+    def _invite(self, team: _Team, threads: int, helpers: int) -> None:
+        with self._hiring:
+            while len(self._helpers) < helpers and not self._is_closed:
+                name = f"tvmcast-{len(self._helpers) + 1}"
+                (helper := threading.Thread(target=self._help, name=name, daemon=True)).start()
+                self._helpers.append(helper)
+        for place in set(range(1, threads)) - team.invited:
+            try:
+                team.invited.add(place)
+            finally:
+                self._places.put((team, place))
 
-    def _help(self, calls: queue.SimpleQueue[bool], number: int) -> None:
-        while calls.get():
-            _native["serve"](self.address, number)
+    def _help(self) -> None:
+        while job := self._places.get():
+            team, place = job
+            team.invited.discard(place)
+            _native["serve"](team.address, place)
 
-    def disband(self) -> None:
-        """Stops the helper threads, at exit.
+    def close(self) -> None:
+        """Stops the helpers, at exit. Any later call runs alone.
 
         Python ends a thread that returns from native code during its shutdown, which aborts.
         """
-        # Never released, so that any later call runs alone.
-        self.lock.acquire()
-        for helper, calls in self.helpers:
-            calls.put(False)
+        with self._hiring:
+            self._is_closed = True
+        for _ in self._helpers:
+            self._places.put(None)
+        for helper in self._helpers:
             helper.join()
 
 
-_team, _solo = _Team(), _Team()
+_pool, _solo = _Pool(), _Team()
 
 
 def _start_afresh() -> None:
-    global _team, _install_lock
+    global _pool, _install_lock
     was_forked.cache_clear()
-    _team, _install_lock = _Team(), threading.Lock()
+    _pool, _install_lock = _Pool(), threading.Lock()
 
 
 os.register_at_fork(after_in_child=_start_afresh)
-atexit.register(lambda: _team.disband())
+atexit.register(lambda: _pool.close())
 
 
-def run(function: tvm_ffi.Function, operand: int, parallel: bool) -> None:
-    """Calls `function(operand)`, with the team at hand if it has `parallel` loops."""
-    threads = get_num_threads() if parallel else 1
-    if threads > 1 and not _team.lock.locked():
-        # Only `with` leaves no gap for Ctrl-C. A caller that loses the race for it waits one call.
-        with _team.lock:
-            _team.run(function, operand, threads)
+def run(function: tvm_ffi.Function, table: int, head: Any, plan: Plan) -> None:
+    """Calls `function(table)`. `head[0]` is the word that tells its loops how they are cut."""
+    if plan.parallel:
+        _pool.run(function, table, head, plan.most_chunks)
     else:
-        _native["run"](_solo.address, 0, 0, function, operand)
+        _native["run"](_solo.address, 0, 0, function, table)

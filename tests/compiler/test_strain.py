@@ -89,7 +89,7 @@ def test_ctrl_c_anywhere_in_a_call_leaves_the_team_free():
             interrupted += 1
         finally:
             sys.setprofile(None)
-        assert not threads._team.lock.locked()
+        assert not any(team.lock.locked() for team in threads._pool.teams)
     tvmcast.set_num_threads(None)
     assert 3 < interrupted < 30
     assert_same(compiled(x), model(x).detach())

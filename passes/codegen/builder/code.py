@@ -410,9 +410,9 @@ class Code:
             self.emit(tirx.BufferStore(counter, (step + 1).expr, _FIRST))
 
     @contextlib.contextmanager
-    def parallel_slots(self, count: int) -> Iterator[Value]:
+    def parallel_slots(self, count: Value) -> Iterator[Value]:
         var = tirx.Var(self.name("i"), "int64")
-        bounds = tirx.IntImm("int64", 0), tirx.IntImm("int64", count)
+        bounds = tirx.IntImm("int64", 0), count.expr
         with self.nested(lambda body: tirx.For(var, *bounds, tirx.ForKind.PARALLEL, body)):
             yield Value(self, var, "int64")
 

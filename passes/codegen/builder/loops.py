@@ -21,7 +21,7 @@ from tvmcast.runtime.core.symbolic import (
     exact_quotient,
     terms,
 )
-from tvmcast.runtime.execution.threads import PARALLEL_SLOTS
+from tvmcast.runtime.execution.plan import STOCK_CHUNKS
 
 # About the multiply-adds of one vector that it takes to outweigh sharing a loop between threads.
 _PARALLEL_WORK = 4096
@@ -169,6 +169,10 @@ class Loops(Code):
         with self.loop(0, (count + (longest - 1)) / longest, 1) as run:
             yield run * longest, (count - run * longest).at_most(longest)
 
+    def chunk_bits(self) -> Value:
+        """The logarithm of the number of chunks, among which a parallel loop is spread evenly."""
+        return self.constant(STOCK_CHUNKS.bit_length() - 1, "int64")
+
     @contextlib.contextmanager
     def parallel(self, extent: Size, work: Size) -> Iterator[Size]:
         """A loop that the threads share, if `work` vector operations are enough to pay for it."""
@@ -177,9 +181,9 @@ class Loops(Code):
                 yield index
             return
         self.is_parallel = True
-        total, shift = self.size(extent), PARALLEL_SLOTS.bit_length() - 1
+        total, shift = self.size(extent), self.chunk_bits()
         with (
-            self.parallel_slots(PARALLEL_SLOTS) as slot,
+            self.parallel_slots(self.constant(1, "int64") << shift) as slot,
             self.loop(slot * total >> shift, (slot + 1) * total >> shift) as step,
         ):
             yield self.index(step, extent)

@@ -57,13 +57,18 @@ class Kernel(Evaluator):
         self.symbol = ""
         self.callee: tirx.PrimFunc | None = None
         """A function that it calls, which TVM's passes have yet to lower."""
+        self._chunk_bits: Value | None = None
         self._declare_parameters()
 
     def _declare_parameters(self) -> None:
         address, self.call_number = self.parameter("table"), self.parameter("call")
         self.failure_address = address - ITEMSIZE["int64"]
         table = self.memory("words", address, "int64")
+        self._chunk_bits = table.load(-2)
         self.take_arguments(lambda name: table.load(self.parameter(f"{name}_at")))
+
+    def chunk_bits(self) -> Value:
+        return self._chunk_bits or super().chunk_bits()
 
     def function(self) -> tirx.PrimFunc:
         imported, body = ir.StringImm(_KEEP_ROLLED + self.imported), self.scopes[0].body()

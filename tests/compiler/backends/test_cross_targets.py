@@ -26,7 +26,7 @@ DRIVER = """
 
 typedef int Kernel(void *, int64_t *, int, int64_t *);
 static _Alignas(64) char memory[BYTES];
-static int64_t words[256] = {-1}, places[] = PLACES;
+static int64_t words[256] = {3, -1}, places[] = PLACES;
 static void *library;
 
 static int one_thread(int (*task)(int, void *, void *), void *data, int count) {
@@ -35,7 +35,7 @@ static int one_thread(int (*task)(int, void *, void *), void *data, int count) {
 }
 
 static int call(const char *name, int count, int64_t *numbers) {
-  int64_t given[64] = {1, (int64_t)(words + 1)}, result[2];
+  int64_t given[64] = {1, (int64_t)(words + 2)}, result[2];
   for (int at = 0; at < count; at++) given[2 * at + 2] = 1, given[2 * at + 3] = numbers[at];
   return ((Kernel *)dlsym(library, name))(0, given, count + 1, result);
 }
@@ -44,7 +44,7 @@ int main(void) {
   if (!(library = dlopen("./kernels.so", RTLD_LAZY))) return fputs(dlerror(), stderr), 1;
   *(void **)dlsym(library, "__TVMBackendParallelLaunch") = one_thread;
   if (fread(memory, 1, BYTES, stdin) != BYTES) return 2;
-  for (int at = 0; at < sizeof places / 8; at++) words[at + 1] = (int64_t)(memory + places[at]);
+  for (int at = 0; at < sizeof places / 8; at++) words[at + 2] = (int64_t)(memory + places[at]);
   if (CALLS) return 3;
   return fwrite(memory, 1, BYTES, stdout) != BYTES;
 }

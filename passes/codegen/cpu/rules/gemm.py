@@ -56,7 +56,6 @@ from tvmcast.runtime.core.symbolic import (
     terms,
     unflatten,
 )
-from tvmcast.runtime.execution.threads import PARALLEL_SLOTS
 
 # A K block and a block's sums live on the stack, which is small on some threads.
 _LARGEST_K_BLOCK = 256 << 10
@@ -134,7 +133,7 @@ def _choose_blocking(anchor: Node, rows: Size, lanes: int, machine: Machine) -> 
     count, width, item = panels.shape[1], estimate(panels.shape[3]), ITEMSIZE[anchor.dtype]
     tile_rows = even_rows(rows, most_rows(anchor, width // lanes, machine))
     depth = max(estimate(outer * inner), 1)
-    fine_tasks = min(_FINE_TASKS * machine.cores, PARALLEL_SLOTS)
+    fine_tasks = _FINE_TASKS * machine.cores
     k_block_depth = _k_block_depth(estimate(rows), depth, width * item, machine)
     unit = _QUADS if is_in_groups(anchor) else 1
     k_block_inner = _even_step(inner // unit, k_block_depth // unit) * unit
