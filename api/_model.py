@@ -1,5 +1,6 @@
 """The compiled model."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -35,6 +36,7 @@ class CompiledModel(Model):
     """What `tvmcast.compile` returns. Call it as you would call the model."""
 
     _default_library = torch.empty(0, device="cpu")
+    _span = staticmethod(functools.partial(profiler_span, "compiled model"))
 
     def __init__(
         self,
@@ -58,7 +60,7 @@ class CompiledModel(Model):
     def _run(self, *args: Any) -> Any:
         if self._is_foreign:
             self._target.require_runnable()
-        with profiler_span("compiled model"):
+        with self._span():
             return super()._run(*args)
 
     def module(self, stage: str) -> tvm.IRModule:

@@ -1,5 +1,6 @@
 """A call's arguments: their names, and the tensors inside them."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import numpy as np
 
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution import arrays
-from tvmcast.runtime.execution.structure import Template, match, put_together
+from tvmcast.runtime.execution.structure import Slot, Template, match, put_together
 
 
 class ParameterNames(NamedTuple):
@@ -49,8 +50,16 @@ class Arguments:
     """The path of each tensor, such as "batch['ids']"."""
     defaults: Mapping[str, Default] = field(default_factory=dict)
 
+    @functools.cached_property
+    def _plain_count(self) -> int | None:
+        """How many arguments there are, if they are tensors that may be given in their order."""
+        slots = self.parameters.by_name([Slot(at) for at in range(len(self.names))], {})
+        return len(slots) if slots == self.templates and not self.defaults else None
+
     def tensors(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         """What a call has in the place of each tensor."""
+        if len(args) == self._plain_count and not kwargs:
+            return list(args)
         named = self.parameters.by_name(args, kwargs)
         for name, (fill, like, axes) in self.defaults.items():
             if named.get(name) is None and named.get(like) is not None:

@@ -17,6 +17,7 @@ from tvmcast.runtime.execution.gpu.tensor import GpuTensor, gpu_of
 
 Tensor: TypeAlias = Any
 """One of PyTorch's, a NumPy array, or a `GpuTensor`. PyTorch may not be installed."""
+Types: TypeAlias = tuple[tuple[Sequence[int], object], ...]
 
 _DLPACK_CPU = 1
 
@@ -39,6 +40,17 @@ def is_torch(value: object) -> bool:
 @functools.cache
 def _dtype_name(dtype: object) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def plain_types(values: Sequence[Any]) -> Types:
+    """Each shape and dtype, if all are PyTorch's tensors that a CPU kernel reads as they lie."""
+    torch, found = sys.modules.get("torch"), []
+    for x in values:
+        is_dense = torch and type(x) is torch.Tensor and x.layout is torch.strided
+        if not (is_dense and x.is_cpu and not x.is_nested and x.is_contiguous() and not x.is_neg()):
+            return ()
+        found.append((x.shape, x.dtype))
+    return tuple(found)
 
 
 def _require_dense(tensor: Tensor, name: str, allows_gpu: bool) -> None:

@@ -50,10 +50,11 @@ class Scratch:
         self._idle: list[Arena] = []
 
     def take(self, nbytes: int) -> Arena:
-        with contextlib.suppress(IndexError):
-            if (arena := self._idle.pop()).nbytes >= nbytes:
-                return arena
-        return Arena([nbytes])
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            return Arena([nbytes])
+        return arena if arena.nbytes >= nbytes else Arena([nbytes])
 
     def give_back(self, arena: Arena) -> None:
         self._idle.append(arena)

@@ -1,5 +1,6 @@
 """Calls a program as the model would be called: from arguments, through a function, to a result."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -7,7 +8,7 @@ import secrets
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,9 +24,9 @@ from tvmcast.runtime.execution.interface import Interface
 from tvmcast.runtime.execution.memory import Scratch
 from tvmcast.runtime.execution.profile import KernelTime, Profile
 from tvmcast.runtime.execution.program import Instance, Program
-from tvmcast.runtime.execution.structure import put_together
+from tvmcast.runtime.execution.structure import Template, put_together
 
-_PROFILED_RUNS = 9
+_PROFILED_RUNS, _MOST_REPEATS = 9, 1024
 _NUMPY = np.empty(0)
 Run = Callable[[str, Mapping[str, int], Sequence[int]], object]
 
@@ -36,11 +37,21 @@ def new_seed() -> np.ndarray:
     return np.array(seed, np.int64)
 
 
+class _Repeat(NamedTuple):
+    function: str
+    sizes: Mapping[str, int]
+    result: Template
+    makers: Sequence[Callable[[], Tensor]]
+    """Each allocates one result."""
+
+
 class Model:
     """A program that is called with a model's arguments, whether compiled or loaded."""
 
     _default_library: Tensor = _NUMPY
     """A tensor like the results of a call that has none among its arguments."""
+    _span: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    """What a profiler sees of a call."""
 
     def __init__(
         self,
@@ -52,14 +63,38 @@ class Model:
         self._arguments, self._interfaces = arguments, interfaces
         self._instance = Instance(program, scratch)
         self._allows_gpu = isinstance(program.functions["main"].code, GpuCode)
+        self._repeats: dict[arrays.Types, _Repeat] = {}
         self._choose = Dispatcher((name, x.constraints) for name, x in interfaces.items()).choose
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         given = self._arguments.tensors(args, kwargs)
+        if repeat := self._repeats.get(types := arrays.plain_types(given)):
+            name, sizes, template, makers = repeat
+            made = [make() for make in makers]
+            with self._span():
+                self._instance.run(name, sizes, [x.data_ptr() for x in (*given, *made)])
+            return put_together(template, made)
         interface, results = self._run(given)
+        if types:
+            self._remember(types, results)
         wants_torch = any(map(arrays.is_torch, given or [self._default_library]))
         convert = arrays.to_torch if wants_torch else arrays.to_numpy
         return put_together(interface.result, list(map(convert, results[: interface.outputs])))
+
+    def _remember(self, types: arrays.Types, results: Sequence[Array]) -> None:
+        """Lets later calls like this skip the checks, if they only read and need no conversion."""
+        name, sizes = self._choose(tuple(tuple(shape) for shape, _ in types))
+        interface, torch = self._interfaces[name], sys.modules["torch"]
+        wanted = [getattr(torch, spec.dtype, None) for spec in interface.constraints.inputs]
+        has_more = interface.writes or interface.layouts or interface.takes_seed
+        if not (has_more or self._instance.state) and wanted == [dtype for _, dtype in types]:
+            if len(self._repeats) >= _MOST_REPEATS:
+                self._repeats.clear()
+            makers = [
+                functools.partial(torch.empty, tuple(x.shape), dtype=x.dtype, device=x.device)
+                for x, _ in results
+            ]
+            self._repeats[types] = _Repeat(name, sizes, interface.result, makers)
 
     def _run(
         self, given: Sequence[object], trial: Run | None = None

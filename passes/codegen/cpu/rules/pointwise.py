@@ -11,7 +11,15 @@ from tvmcast.passes.ir.indexing import reshape_index, stride
 from tvmcast.passes.ir.table import schedules
 from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.passes.transforms.fusion import is_list
-from tvmcast.runtime.core.symbolic import Shape, Size, ceildiv, estimate, product, unflatten
+from tvmcast.runtime.core.symbolic import (
+    Shape,
+    Size,
+    at_least,
+    ceildiv,
+    estimate,
+    product,
+    unflatten,
+)
 
 _BLOCK = 1024
 _ROW_COST = 4
@@ -171,10 +179,40 @@ def _row_by_row(kernel: Kernel) -> None:
             start += part.shape[-1]
 
 
+def _pads_rows(kernel: Kernel) -> bool:
+    """Whether the result is a stored tensor whose rows are padded, and nowhere cut."""
+    root = kernel.root
+    if root.op != "pad" or root.args[0].op != "input" or root.rank < 2:
+        return False
+    x, before = root.args[0], root.attrs["before"]
+    margins = [*before, *(new - old - lead for new, old, lead in zip(root.shape, x.shape, before))]
+    is_long = estimate(x.shape[-1]) >= kernel.lanes and root.shape[-1] != x.shape[-1]
+    return is_long and all(at_least(margin, 0) for margin in margins)
+
+
+def _fill_and_copy(kernel: Kernel) -> None:
+    """Pads each row by filling it, and then copying over that."""
+    root, (x,) = kernel.root, kernel.root.args
+    (*outer, length), (*before, lead) = root.shape, root.attrs["before"]
+    with kernel.parallel(product(outer), ceildiv(root.numel, kernel.lanes) * 4) as task:
+        row, inside = unflatten(task, outer), kernel.constant(True, "bool")
+        for column in kernel.vectors(length):
+            kernel.store((*row, column), kernel.literal(root.attrs["value"], root.dtype))
+        places = [kernel.size(at - offset) for at, offset in zip(row, before)]
+        for place, extent in zip(places, x.shape):
+            inside &= (place >= 0) & (place < kernel.size(extent))
+        with kernel.when(inside):
+            source = list(map(kernel.index, places, x.shape))
+            for column in kernel.vectors(x.shape[-1]):
+                kernel.store((*row, column + lead), kernel.value(x, (*source, column)))
+
+
 def schedule(kernel: Kernel) -> None:
     source = _unmerged(kernel.root)
     if is_list(source):
         _part_by_part(kernel)
+    elif _pads_rows(kernel):
+        _fill_and_copy(kernel)
     elif _joins_rows(kernel):
         _row_by_row(kernel)
     elif source is not kernel.root and (axis := _interleaved_axis(source)) is not None:

@@ -17,6 +17,8 @@ from tvmcast.runtime.core.symbolic import Shape, Size, ceildiv, product, unflatt
 
 # A float32 accumulator that takes more terms than this loses digits that PyTorch keeps.
 _LONGEST_FLOAT32_SUM = 512
+# These also look for NaN, and no order changes their result.
+_TWO_STEPS = ("maximum", "minimum")
 
 
 def across_lanes(combine: str, vector: Value) -> Value:
@@ -101,4 +103,6 @@ def schedule(kernel: Kernel) -> None:
     # One chain is the shortest code, but it would change the rounding of floats.
     is_exact = not any(node.dtype in FLOATS for node in reductions)
     chains = 1 if kernel.runs_once and is_exact else CHAINS
+    if not kernel.runs_once and all(x.attrs["combine"] in _TWO_STEPS for x in reductions):
+        chains *= 2
     emit(kernel, cheapest(kernel, shape, choices, emit), chains)
