@@ -30,7 +30,7 @@ FORMAT_VERSION = 2
 INTEGER_TIERS = ("int8", "int4")
 _TIER_RULES = (*INTEGER_TIERS, "fp16")
 _RULES = ("low", "fp32", "widest", "follow", *_TIER_RULES)
-_STORAGE = ("weights", "activations")
+_STORAGE = ("weights", "operands", "activations")
 _LOW_DTYPES = (*HALVES, *INTEGER_TIERS)
 _PRECISIONS = ("float32", *_LOW_DTYPES)
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -106,7 +106,7 @@ class Policy:
     dtype: str
     """What a "low" op gets: "float16", "bfloat16", "int8" or "int4"."""
     storage: str = "activations"
-    """What is held in 16 bits: "weights" alone, or "activations" too."""
+    """What is held in 16 bits: "weights", also the "operands" that meet them, or "activations"."""
     rules: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     """ATen op name to a rule, such as "low" or "fp32". "*" stands for the rest."""
     overrides: tuple[tuple[str, str], ...] = ()

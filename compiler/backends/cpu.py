@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -32,13 +33,17 @@ from tvmcast.runtime.execution import cpu_features
 from tvmcast.runtime.execution.cpu import CodeInMemory, LinkedCode
 from tvmcast.runtime.execution.program import Function
 from tvmcast.runtime.execution.weights import Executable
+from tvmcast.runtime.policy import Policy
 
-_X86 = "x86_64-linux-gnu"
+_X86, _ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 _PORTABLE: dict[str, dict[str, object]] = {
     "llvm:x86-64-v2": {"mtriple": _X86, "mcpu": "x86-64-v2"},
     "llvm:x86-64-v3": {"mtriple": _X86, "mcpu": "x86-64-v3"},
     "llvm:x86-64-v4": {"mtriple": _X86, "mcpu": "x86-64-v4"},
-    "llvm:aarch64": {"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
+    "llvm:x86-64-v3-vnni": {"mtriple": _X86, "mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
+    "llvm:x86-64-v4-vnni": {"mtriple": _X86, "mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
+    "llvm:aarch64": {"mtriple": _ARM, "mattr": ["+neon"]},
+    "llvm:aarch64-dotprod": {"mtriple": _ARM, "mattr": ["+neon", "+dotprod"]},
     "llvm:riscv64": {
         "mtriple": "riscv64-linux-gnu",
         "mcpu": "generic-rv64",
@@ -87,7 +92,12 @@ class CpuTarget(Target):
         return None if linker.find(self.architecture) else linker.advice(self.architecture)
 
     def required_features(self) -> list[str]:
-        return sorted(self.features & cpu_features.EMITTED)
+        return sorted(self.features & cpu_features.LINUX_NAMES.keys())
+
+    def default_policy(self, dtype: str) -> Policy:
+        policy = super().default_policy(dtype)
+        multiplies = dtype == "bfloat16" and self.machine.bfloat16_dot and not self.backend.policy
+        return replace(policy, storage="operands") if multiplies else policy
 
     def on_host(self) -> "CpuTarget":
         if self.lacking is None:
@@ -205,10 +215,14 @@ def _byte_dot(features: set[str], vector_bytes: int) -> str | None:
     return next((kind for kind, feature in kinds.items() if feature in features), None)
 
 
-def _describe(name: str, options: dict[str, object], sizes: dict[str, int]) -> CpuTarget:
+def _describe(name: str, options: dict[str, Any], sizes: dict[str, int]) -> CpuTarget:
     target = tvm.target.Target({"kind": "llvm", **options})
     architecture = str(options.get("mtriple") or codegen.llvm_get_system_triple()).split("-")[0]
     features = {str(feature) for feature in codegen.llvm_get_cpu_features(target)}
+    if unchecked := sorted(features & cpu_features.UNREPORTED):
+        flags = [*options.get("mattr", ()), *(f"-{feature}" for feature in unchecked)]
+        target = tvm.target.Target({"kind": "llvm", **options, "mattr": flags})
+        features -= set(unchecked)
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 16 if architecture == "x86_64" and vector_bytes < 64 else 32
     lacking = sorted(f for f in features if not _host_features().get(f, True))

@@ -37,6 +37,11 @@ def skipping_hidden_keys(graph: Graph) -> Graph:
     return graph.map(mark)
 
 
+def in_integers(node: Node) -> Node:
+    """Lets a target round the operands of attention, or of the last matmul of one spelled out."""
+    return replace(node, attrs={**node.attrs, "integers": True})
+
+
 def expand_softmax(x: Node, axis: int) -> Node:
     exponentials = ops.apply("exp", ops.sub(x, ops.reduce("maximum", x, [axis])))
     return ops.div(exponentials, ops.reduce("add", exponentials, [axis]))
@@ -135,7 +140,7 @@ def _peel_scores(scores: Node, steps: int = 5) -> tuple[Node, float, list[ops.Ma
     return None
 
 
-def _fused(weights: Node, value: Node) -> Node | None:
+def _fused(weights: Node, value: Node, may_round: bool) -> Node | None:
     rank = weights.rank
     if weights.attrs["axis"] != rank - 1 or rank not in (3, 4) or weights.dtype != "float32":
         return None
@@ -151,6 +156,7 @@ def _fused(weights: Node, value: Node) -> Node | None:
     mixed = ops.attention(
         query, key, value, masks, scale=scale, causal=False, masked_rows_are_zero=False
     )
+    mixed = in_integers(mixed) if may_round else mixed
     return ops.reshape(ops.permute(mixed, [0, 2, 1, 3]), (*weights.shape[:-1], value.shape[3]))
 
 
@@ -190,7 +196,7 @@ def fuse_attention(graph: Graph, kernels: Container[str] = ()) -> Graph:
 
     def fuse(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op == "matmul" and args[0].op == "softmax" and uses[node.args[0]] == 1:
-            return _fused(*args) or node.with_args(*args)
+            return _fused(args[0], args[1], "integers" in node.attrs) or node.with_args(*args)
         return node.with_args(*args)
 
     graph = simplify(graph.map(fuse))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tvmcast.passes.ir import control, cost, ops
 from tvmcast.passes.ir.graph import CONTROL, PARAMETERS, Graph, Node, coming_from
+from tvmcast.passes.transforms.attention import in_integers
 from tvmcast.passes.transforms.layers import weight_operand
 from tvmcast.passes.transforms.non_weights import CARRIES_MASKS, Flows, is_no_weight
 from tvmcast.passes.transforms.overflow import Cures
@@ -78,7 +79,7 @@ class Precision:
         """Takes the measured weight ranges, and returns whether the pass must run again."""
         known = len(self.kept_wide)
         for nodes, largest in zip(self.measured, ranges):
-            vanishes = self.policy and self.policy.storage == "weights" and largest != 0
+            vanishes = self.policy and self.policy.storage != "activations" and largest != 0
             if largest > NARROW_FLOATS["float16"] or (vanishes and largest < _SMALLEST_USEFUL):
                 self.kept_wide.update(nodes)
         return len(self.kept_wide) > known
@@ -120,8 +121,9 @@ class _Autocast:
         self.policy = precision.policy
         self.low = self.policy.dtype if self.policy else "float32"
         self.low = "float16" if self.low in INTEGER_TIERS else self.low
-        self.scales: dict[Node, Node] = {}
-        """For an activation, the weight that holds its channel scales."""
+        self.scales: dict[tuple[float, ...], Node] = {}
+        """The weight that holds some channel scales. Layers that share it share their input too."""
+        self.scales_for: dict[Node, tuple[float, ...]] = {}
         self.rounds_activations = bool(self.policy and self.policy.storage == "activations")
         self.narrowed: dict[Node, Node] = {}
         self.measured: dict[tuple[Callable[[Node], Node], Node], list[Origin]] = {}
@@ -178,7 +180,7 @@ class _Autocast:
         is_folded = node in self.static and not self.is_large_lookup(node)
         at = None if is_folded else weight_operand(node, self.weights)
         if at is None or node.dtype not in FLOATS or self.policy is None:
-            return new
+            return in_integers(new) if node.op == "matmul" and args[0].op == "softmax" else new
         self.precision.tiers[node.origin.node] = tier
         self.measure(_infinite_if_no_weight, args[at], node)
         if (node.op, at) == ("matmul", 1) and (scales := self.scales_of(node)):
@@ -202,13 +204,15 @@ class _Autocast:
                 f"the policy has {len(values)} scales for {pattern!r}, which has "
                 f"{x.shape[-1]} input channels. It was fitted to another model"
             )
-        if values and x not in self.scales:
+        if not values:
+            return None
+        if (values := self.scales_for.setdefault(x, values)) not in self.scales:
             name = {"name": f"scales{len(self.scales)}"}
-            self.scales[x] = Node("weight", (), x.shape[-1:], "float32", name)
+            self.scales[values] = Node("weight", (), x.shape[-1:], "float32", name)
             # A power of two changes no code, and keeps the quotients from overflowing.
             factor = 2.0 ** -math.floor(math.log2(min(values)))
             self.precision.scales.append(tuple(value * factor for value in values))
-        return self.scales[x] if values else None
+        return self.scales[values]
 
     def measure(self, how: Callable[[Node], Node], weight: Node, reader: Node) -> None:
         # The order does not matter, and reading a transposed weight would miss the cache.
@@ -248,6 +252,11 @@ class _Autocast:
             )
         return self.narrowed[value]
 
+    def rounds_operand(self, product: Node) -> bool:
+        """Whether the activation that meets a narrow weight is narrowed too."""
+        is_dense = product.op == "matmul" or product.attrs.get("groups") == 1
+        return is_dense and self.policy is not None and self.policy.storage == "operands"
+
     def visit(self, node: Node, args: tuple[Node, ...]) -> Node:
         if node.op == "enter":
             return ops.retyped(node, args)
@@ -256,6 +265,8 @@ class _Autocast:
             return node.with_args(*(ops.cast(x, old.dtype) for x, old in zip(args, node.args)))
         rule, reason = self.rule(node.origin)
         operands = list(args)
+        if rule in INTEGER_TIERS and node.op == "attention":
+            return in_integers(ops.retyped(node, args))
         if rule in INTEGER_TIERS and node.op in _WEIGHT_OPERANDS:
             return self.marked(node, args, rule)
         if rule == "low" and self.rounds_activations:
@@ -268,6 +279,8 @@ class _Autocast:
                 if node.args[at] in self.weights and args[at].dtype == "float32":
                     operands[at] = self.narrow(node.args[at], args[at], node)
                     self.precision.narrow_weights.add(node.origin.node)
+                    if at == 1 and self.rounds_operand(node):
+                        operands[0] = self.narrow(node.args[0], args[0], node)
         if node.op != "result":
             return ops.retyped(node, tuple(operands))
         dtype = self.result_dtype(node, operands[1:], rule)

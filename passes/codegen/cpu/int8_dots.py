@@ -83,6 +83,19 @@ def dot(kernel: Kernel, left: Value, right: Value, total: Value) -> Value:
     return kernel.let(call, "int32", lanes)
 
 
+def dot_shorts(kernel: Kernel, left: Value, right: Value, total: Value) -> Value:
+    """As `dot`, for two int16 in each lane. With VNNI, LLVM makes one instruction of it."""
+    lanes = total.lanes
+    if kernel.machine.byte_dot not in ("pmadd", "vnni"):
+        a, b = ((x.view("uint32") << 16).view("int32") >> 16 for x in (left, right))
+        return total + a * b + (left >> 16) * (right >> 16)
+    shorts = (_recast(x.spread(lanes), "int16", 2 * lanes).expr for x in (left, right))
+    name = f"llvm.x86.{_PMADD[lanes][1]}"
+    return total + kernel.let(
+        tirx.call_llvm_pure_intrin(type_name("int32", lanes), name, *shorts), "int32", lanes
+    )
+
+
 def _widener(kernel: Kernel, steps: Node, position: Value) -> Callable[[Value], Value]:
     """Makes 8-bit codes of the low nibbles of words, by the steps and offsets at `position`."""
     lanes = kernel.lanes

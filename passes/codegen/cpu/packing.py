@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 
 from tvmcast.passes.codegen.builder.loops import divides
-from tvmcast.passes.codegen.cpu import winograd
+from tvmcast.passes.codegen.cpu import attention_codes, winograd
 from tvmcast.passes.codegen.cpu.machine import EXPERT_BLOCK, Machine
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Graph, Node
@@ -28,7 +28,7 @@ _MOST_STRIDED_PASSES = 2
 # From this length on, a head's keys and values are streamed, so they should be contiguous.
 _LONG = 384
 _SHARED_TOTAL, _LONG_ROW = 1 << 16, 128
-_BAND = 16
+_BAND = 8
 
 
 def _widen(x: Node) -> Node:
@@ -194,8 +194,10 @@ def _pack_attention(node: Node, _: bool, machine: Machine) -> Node:
     if node.op == "attention" and has_few_queries(node):
         operands = [query, _as_stored(key), _as_stored(value)]
         return node.with_args(*map(_dense_channels, operands), *rest)
+    codes = attention_codes.operands(node, machine)
     if (
-        isinstance(key.shape[1], int)
+        not codes
+        and isinstance(key.shape[1], int)
         and min(map(estimate, (key.shape[1], query.shape[1]))) >= _LONG
     ):
         by_head = [0, 2, 1, 3]
@@ -203,7 +205,7 @@ def _pack_attention(node: Node, _: bool, machine: Machine) -> Node:
     operands = [_dense_channels(query), _regular(key, 1, 3), _regular(value, 1, 3)]
     if node.attrs["replaces"] == (False,):
         rest[0] = _as_bools(rest[0]) or rest[0]
-    return node.with_args(*operands, *map(_dense_channels, rest))
+    return node.with_args(*operands, *map(_dense_channels, rest), *codes)
 
 
 def _pack_recurrent(node: Node, _: bool, machine: Machine) -> Node:
@@ -217,7 +219,7 @@ def _pack_recurrent(node: Node, _: bool, machine: Machine) -> Node:
 
 
 def _pack_reduce(node: Node, _: bool, machine: Machine) -> Node:
-    """Sums the columns of a large tensor in bands of rows first, which are read in order.
+    """Folds the columns of a large tensor in bands of rows first, which are read in order.
 
     A total takes each row first, so that the threads share it."""
     (x,), combine, axes = node.args, node.attrs["combine"], node.attrs["axes"]
@@ -225,13 +227,13 @@ def _pack_reduce(node: Node, _: bool, machine: Machine) -> Node:
     is_total = node.numel == 1 and len(axes) > 1 and isinstance(x.numel, int)
     if is_total and estimate(x.numel) >= _SHARED_TOTAL and estimate(x.shape[axes[-1]]) >= _LONG_ROW:
         return ops.reduce(combine, ops.reduce(combine, x, axes[-1:]), axes)
-    if combine != "add" or node.numel != columns or not isinstance(x.numel, int):
+    if node.numel != columns or not isinstance(x.numel, int):
         return node
     is_large = x.numel * ITEMSIZE[x.dtype] > machine.level2_bytes and estimate(rows) > 4 * _BAND
     if not is_large or estimate(rows) % _BAND or at_most(columns, machine.lanes(x.dtype)):
         return node
-    bands = ops.reduce("add", ops.reshape(x, [rows // _BAND, _BAND, columns]), [1])
-    return ops.reshape(ops.reduce("add", bands, [0]), node.shape)
+    bands = ops.reduce(combine, ops.reshape(x, [rows // _BAND, _BAND, columns]), [1])
+    return ops.reshape(ops.reduce(combine, bands, [0]), node.shape)
 
 
 _PACKERS: dict[str, Callable[[Node, bool, Machine], Node]] = {

@@ -10,10 +10,10 @@ from tvmcast.passes.codegen.cpu.kernel import Kernel
 class Tile:
     """`rows` by `vectors` accumulators, which start at zero."""
 
-    def __init__(self, kernel: Kernel, rows: int, vectors: int) -> None:
-        self._kernel = kernel
-        self._is_bytes = kernel.find("integer_gemm") is not None
-        zero = kernel.constant(0, kernel.sum_dtype).spread(kernel.lanes)
+    def __init__(self, kernel: Kernel, rows: int, vectors: int, in_shorts: bool = False) -> None:
+        self._kernel, is_bytes = kernel, kernel.find("integer_gemm") is not None
+        self._integer_dot = int8_dots.dot_shorts if in_shorts else is_bytes and int8_dots.dot
+        zero = kernel.constant(0, "int32" if in_shorts else kernel.sum_dtype).spread(kernel.lanes)
         self.cells = [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
 
     def accumulate(self, scalar_of_row: Callable[[int], Value], vectors: Sequence[Value]) -> None:
@@ -26,8 +26,7 @@ class Tile:
             for cell, vector in zip(cells, vectors):
                 total = cell.live
                 multiply_add = Kernel.fma if vector.dtype == total.dtype else pairs.dot
-                multiply_add = int8_dots.dot if self._is_bytes else multiply_add
-                cell.set(multiply_add(self._kernel, scalar, vector, total))
+                cell.set((self._integer_dot or multiply_add)(self._kernel, scalar, vector, total))
 
     def add(self, other: "Tile") -> None:
         for ours, theirs in zip(self.cells, other.cells):

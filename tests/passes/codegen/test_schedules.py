@@ -9,11 +9,11 @@ from checks import assert_same, check, in_sweep
 from schedule_cases import CASES, build
 from torch import nn, randn
 from torch.nn import functional as F
-from tvm.target import Target
+from tvm.target import Target, codegen
 
 import tvmcast
 from tvmcast.compiler.backends import cpu, targets
-from tvmcast.runtime.execution import arrays
+from tvmcast.runtime.execution import arrays, cpu_features
 
 
 @pytest.mark.parametrize("target", ["llvm:x86-64-v4", "llvm:x86-64-v3", in_sweep("llvm:x86-64-v2")])
@@ -98,11 +98,39 @@ def test_bfloat16_goes_in_pairs_where_the_cpu_has_dot_products(case, monkeypatch
     assert_same(compiled(*inputs), model(*inputs).detach())
 
 
+def test_bfloat16_is_multiplied_as_such_by_default_where_the_cpu_has_dot_products(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Linear(6, 30)).eval()
+    x, host = randn(2, 4, 10, 10), cpu.host()
+    dot = host.machine.bfloat16_dot or "emulated"
+    paired = dataclasses.replace(host, machine=dataclasses.replace(host.machine, bfloat16_dot=dot))
+    monkeypatch.setattr(cpu, "_named", lambda _: paired)
+    compiled = tvmcast.compile(model, (x,), precision="bfloat16")
+    assert 'dtype="int32"' in compiled.source("fused")
+    for layer in model:
+        layer.weight.data = layer.weight.bfloat16().float()
+    expected = model[2](model[1](model[0](x.bfloat16().float())).bfloat16().float())
+    # A sum that differs in its last bit may round to the other neighbour.
+    assert (compiled(x) - expected).abs().median() < 1e-6 < (compiled(x) - model(x)).abs().median()
+
+
+def test_code_uses_no_feature_that_a_loader_cannot_check():
+    def resolved(name, triple="x86_64-linux-gnu"):
+        return cpu.CpuTarget.resolve(Target({"kind": "llvm", "mtriple": triple, "mcpu": name}))
+
+    newest = resolved("diamondrapids")
+    features = set(map(str, codegen.llvm_get_cpu_features(newest.tvm_target)))
+    assert "avx512fp16" in features and features.isdisjoint({"egpr", "avx10.2", "avxvnniint8"})
+    assert {"cx16", "avx512fp16", "avxvnni"} <= set(newest.required_features())
+    assert {"rdm", "sve2"} <= set(resolved("neoverse-v3", "aarch64-linux-gnu").required_features())
+    assert not cpu_features.lacking(cpu.host().required_features())
+
+
 @pytest.mark.parametrize(("name", "pays"), [("znver4", True), ("sapphirerapids", False)])
 def test_x86_dot_products_are_used_where_they_pay(name, pays):
     target = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": name})
-    model, x = nn.Linear(64, 100).bfloat16().eval(), randn(40, 64).bfloat16()
-    assert ("vdpbf16ps" in tvmcast.compile(model, (x,), target=target).source("asm")) == pays
+    model, x = nn.Linear(64, 100).eval(), randn(40, 64)
+    compiled = tvmcast.compile(model, (x,), target=target, precision="bfloat16")
+    assert ("vdpbf16ps" in compiled.source("asm")) == pays
 
 
 @pytest.mark.parametrize(("size", "reach"), [(9, 4), (23, 6)])

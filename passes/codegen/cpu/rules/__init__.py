@@ -2,7 +2,7 @@
 
 from tvmcast.passes.codegen.builder import ctc  # noqa: F401
 from tvmcast.passes.codegen.cpu.rules import (  # noqa: F401
-    attention,
+    attention_choice,
     attention_gradients,
     gemm,
     non_finite_terms,

@@ -21,16 +21,12 @@ from tvmcast.passes.codegen.builder import elementwise, vector_math
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
 from tvmcast.passes.codegen.cpu.kernel import CHAINS, Kernel
 from tvmcast.passes.codegen.cpu.machine import CACHE_LINE, even_rows
-from tvmcast.passes.codegen.cpu.rules import few_queries
 from tvmcast.passes.codegen.cpu.tile import Tile
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.indexing import stride
-from tvmcast.passes.ir.table import schedules
-from tvmcast.passes.transforms.attention import has_few_queries
 from tvmcast.runtime.core.dtypes import ITEMSIZE
-from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate, product, unflatten
-from tvmcast.runtime.generation.drafts import SHORTEST_RUN
+from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate
 
 # The other half is for the queries and the mixed values.
 _SCORE_BLOCKS_IN_LEVEL1 = 2
@@ -183,18 +179,23 @@ class QueryBlock:
             total.set(functools.reduce(Value.__add__, parts, total.get() * decay))
         return decays
 
-    def mix(self, x: Node, first: Value, count: Value, decays: list[Value]) -> None:
-        """Adds rows of `x` times the scores. Tiles of two heights cover the features exactly."""
-        kernel, features = self.kernel, estimate(self.anchor.shape[3])
-        tiles = -(-features // kernel.machine.tile_rows(self.vectors))
+    def feature_tiles(self, tallest: int) -> Iterator[tuple[Size, int]]:
+        """Loops over each tile's first feature, and height. Two heights cover them exactly."""
+        features = estimate(self.anchor.shape[3])
+        tiles = -(-features // tallest)
         low, taller = divmod(features, tiles)
         for rows, groups, offset in (
             (low + 1, taller, 0),
             (low, tiles - taller, taller * (low + 1)),
         ):
             if groups:
-                with kernel.each(groups) as group:
-                    self._mix_tile(x, offset + group * rows, rows, first, count, decays)
+                with self.kernel.each(groups) as group:
+                    yield offset + group * rows, rows
+
+    def mix(self, x: Node, first: Value, count: Value, decays: list[Value]) -> None:
+        """Adds rows of `x` times the scores."""
+        for feature, rows in self.feature_tiles(self.kernel.machine.tile_rows(self.vectors)):
+            self._mix_tile(x, feature, rows, first, count, decays)
 
     def _mix_tile(
         self, x: Node, feature: Size, rows: int, first: Value, count: Value, decays: list[Value]
@@ -304,38 +305,21 @@ class QueryBlock:
                 value = total.get().equals(0.0).select(0.0, logarithm)
                 kernel.store((self.batch, self.head, query), value, result=1)
 
-    def emit(self) -> None:
-        self.load_queries()
-        start, stop = self.kernel.size(0), self.visible()
+    def attended(self) -> tuple[Value, Value]:
+        """Where the keys that the block must look at start and stop."""
         if self.anchor.attrs["replaces"] == (False,) and self.masks[0].shape[2] != 1:
-            start, stop = self._unmasked(stop)
+            return self._unmasked(self.visible())
+        return self.kernel.size(0), self.visible()
+
+    def attend(self, start: Value, stop: Value) -> None:
         for first, count in self.key_blocks(start, stop):
             before = [largest.get() for largest in self.largest]
             self.score(first, count)
             self.mix(self.value, first, count, self.exponentiate(count, before))
+
+    def emit(self) -> None:
+        self.load_queries()
+        self.attend(*self.attended())
         self.write([self.kernel.normaliser(self.anchor, total.get()) for total in self.total])
         if self.anchor.further:
             self._write_totals()
-
-
-@schedules("attention attention_with_totals", "cpu")
-def schedule(kernel: Kernel) -> None:
-    anchor = kernel.find("attention") or kernel.root
-    if anchor.op == "attention" and has_few_queries(anchor):
-        few_queries.schedule(kernel, anchor)
-        return
-    batches, queries, heads, features = anchor.shape
-    vectors = kernel.machine.tile_vectors(queries, kernel.lanes)
-    tasks = (batches, heads, ceildiv(queries, vectors * kernel.lanes))
-    work = product(tasks) * anchor.args[1].shape[1] * features * 2 * vectors
-    with kernel.parallel(product(tasks), work) as task:
-        at = unflatten(task, tasks)
-        if not anchor.attrs.get("over_state") or isinstance(queries, int):
-            QueryBlock(kernel, anchor, vectors, at).emit()
-            return
-        # Drafts get the very sums that their tokens would get one by one, and sooner.
-        are_drafts = kernel.size(queries) < SHORTEST_RUN
-        with kernel.when(~are_drafts):
-            QueryBlock(kernel, anchor, vectors, at).emit()
-        with kernel.when(are_drafts & kernel.size(at[2]).equals(0)), kernel.each(queries) as query:
-            few_queries.Query(kernel, anchor, (*at[:2], query)).emit()
