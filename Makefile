@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-newest lint bench publish bench-overheads bench-ops bench-fits bench-huggingface \
-	bench-compiles bench-memory bench-models bench-serving soak zoo \
+	bench-compiles bench-memory bench-models bench-four-bits bench-serving soak zoo \
 	bench-onnx bench-training sweep differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
 
 demo: .venv/dev
@@ -51,6 +51,9 @@ bench-models: .venv/bench
 	$(BIN)/python benchmarks/generation.py int8 int4 --mixture --no-optimize
 	$(BIN)/python benchmarks/hybrids.py
 	$(BIN)/python benchmarks/vision_language.py int8
+
+bench-four-bits: .venv/bench build/llama
+	$(BIN)/python benchmarks/four_bits.py $(ARGS)
 
 bench-serving: .venv/bench
 	$(BIN)/python benchmarks/conversations.py $(ARGS)
@@ -134,6 +137,10 @@ build/hip: | .venv/dev
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge hip-runtime-amd=6.3.3
 	$(INSTALL) --no-deps --no-compile --target build/triton triton
 	mv build/triton/triton/backends/amd/include/hip $@/include && rm -r build/triton
+
+# llama.cpp's own tools, for its importance matrix.
+build/llama:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge 'llama.cpp=*=cpu*'
 
 clean:
 	rm -rf .venv build dist *.egg-info

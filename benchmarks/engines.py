@@ -11,15 +11,16 @@ from peers import Forward
 
 import tvmcast
 
+SAMPLES = 16
+
 
 def eager_autocast(case: Case, dtype: torch.dtype) -> Forward:
     return torch.autocast("cpu", dtype)(case.model.forward)
 
 
-def ours(case: Case, precision: str) -> Forward:
-    return tvmcast.compile(
-        case.model, case.args, precision=precision, dynamic_shapes=case.dynamic_shapes
-    )
+def ours(case: Case, precision: str, samples: int = 0) -> Forward:
+    options = {"dynamic_shapes": case.dynamic_shapes, "calibration": case.others[:samples] or None}
+    return tvmcast.compile(case.model, case.args, precision=precision, **options)
 
 
 def on_device(case: Case) -> Forward:
@@ -44,6 +45,8 @@ ENGINES: dict[str, Callable[[Case], Forward]] = {
     "tvmcast-bf16": functools.partial(ours, precision="bfloat16"),
     "tvmcast-int8": functools.partial(ours, precision="int8"),
     "tvmcast-int4": functools.partial(ours, precision="int4"),
+    "tvmcast-calibrated-int8": functools.partial(ours, precision="int8", samples=SAMPLES),
+    "tvmcast-calibrated-int4": functools.partial(ours, precision="int4", samples=SAMPLES),
     "tvmcast-device": on_device,
     "tvmcast-dynamo": functools.partial(through_dynamo, freeze=False),
     "tvmcast-frozen": functools.partial(through_dynamo, freeze=True),

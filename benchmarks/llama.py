@@ -1,6 +1,7 @@
 """llama.cpp on transformers' Llama or Granite mixture, through its C interface and no sampler."""
 
 import ctypes
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import gguf
 import llama_cpp
 import numpy as np
+import transformers
 
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 _CONTEXT, _BATCH = 1024, 512
@@ -38,8 +40,16 @@ def _head_size(config: Any) -> int:
     return getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
 
 
+def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
+    """Both families have byte-level BPE."""
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+
+
 def write_f16(model: Any, path: Path) -> None:
-    """A file with no vocabulary, which takes and gives token numbers."""
     config = model.config
     architecture = {name: x for x, name in gguf.MODEL_ARCH_NAMES.items()}[config.model_type]
     writer = gguf.GGUFWriter(path, config.model_type, use_temp_file=True)
@@ -60,7 +70,7 @@ def write_f16(model: Any, path: Path) -> None:
     writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
     writer.add_rope_dimension_count(_head_size(config))
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("no_vocab")
+    _add_vocabulary(writer, transformers.AutoTokenizer.from_pretrained(model.name_or_path))
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     for name, values in _tensors(model, architecture):
         writer.add_tensor(name, values)

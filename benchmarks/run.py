@@ -118,7 +118,7 @@ def measure(case_name: str, engines: list[str], threads: int, rounds: int) -> di
 def show(case_name: str, found: dict[str, Any]) -> None:
     print(f"\n{case_name} ({found['eager']['weight_bytes'] / 1e6:.0f} MB of weights)")
     print(
-        f"  {'':16}{'ms':>9}{'vs eager':>10}{'vs peer':>9}{'error':>10}"
+        f"  {'':24}{'ms':>9}{'vs eager':>10}{'vs peer':>9}{'error':>10}"
         f"{'compile s':>11}{'peak MB':>9}"
     )
     for engine, r in found.items():
@@ -126,7 +126,7 @@ def show(case_name: str, found: dict[str, Any]) -> None:
             f"{r['milliseconds']:9.2f}{r['speedup']:9.2f}x{r['over_fastest_peer']:8.2f}x"
             f"{r['error']:10.1e}{r['compile_seconds']:11.1f}{r['peak_bytes'] / 1e6:9.0f}"
         )
-        print(f"  {engine:16}{figures}", flush=True)
+        print(f"  {engine:24}{figures}", flush=True)
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ import tvmcast
 PEERS = ("eager", "inductor", "onnxruntime", "openvino")
 INT8_PEERS = ("onnxruntime-int8", "openvino-int8")
 HALVES = ("tvmcast-fp16", "openvino-fp16", "tvmcast-bf16", "openvino-bf16", "autocast-bf16")
+INTEGERS = tuple(f"tvmcast-{x}int{bits}" for bits in (8, 4) for x in ("", "calibrated-"))
 ENTRANCES = ("tvmcast-device", "tvmcast-dynamo", "tvmcast-frozen")
 HEADLINE = models.PRETRAINED | models.WIDER | models.STREAMS
 
@@ -45,9 +46,6 @@ EXTRAS = {"minilm-128": HALVES + ENTRANCES, "resnet-50": HALVES + ENTRANCES, "gp
 BENCHMARKS = {
     **{name: inference(name, *PEERS, "tvmcast", *EXTRAS.get(name, ())) for name in HEADLINE},
     **{name: inference(name, "eager", "tvmcast") for name in models.SEEDED},
-    **{
-        name: inference(name, "eager", *INT8_PEERS, "tvmcast-int8", "tvmcast-int4")
-        for name in models.QUANTISED
-    },
+    **{name: inference(name, "eager", *INT8_PEERS, *INTEGERS) for name in models.QUANTISED},
     **{name: Benchmark(load, TRAINERS) for name, load in training.TASKS.items()},
 }

@@ -36,7 +36,12 @@ def _compile(options: Options) -> Report:
     from tvmcast.cli import outputs, sources
     from tvmcast.compiler.backends import targets
 
-    _protect_inputs(options, options.input, options.policy, *sources.files_named(options.source))
+    _protect_inputs(
+        options,
+        [*options.input, *options.sample],
+        options.policy,
+        *sources.files_named(options.source),
+    )
     precision = tvmcast.Policy.load(options.policy) if options.policy else options.precision
     if advice := targets.resolve(options.target).missing_tools():
         raise TargetError(f"cannot save code for {options.target}: {advice}")
@@ -50,7 +55,12 @@ def _compile(options: Options) -> Report:
         folders += sources.folders_of(model)
         sources.require_room(model, None if options.policy else precision_name(precision), output)
         shapes = sources.fixed_sizes(model, options.size) if options.size else shapes
-        compiled = tvmcast.compile(model, args, kwargs, options.target, precision, shapes)
+        calls = [sources.arguments([path]) for path in options.sample]
+        samples = [named or positional for positional, named in calls]
+        calibration = samples or (None if options.quick else "auto")
+        compiled = tvmcast.compile(
+            model, args, kwargs, options.target, precision, shapes, calibration=calibration
+        )
     compiled.save(output)
     return {"artifact": str(options.output), "bytes": output.stat().st_size}
 
@@ -268,6 +278,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", default="llvm")
     add("--precision", default="float32")
     add("--policy", type=Path, help="a policy file, in place of --precision")
+    add("--sample", action="append", default=[], help="one call's inputs, to calibrate with")
+    add("--quick", action="store_true", help="a language model writes no samples for int4")
     add("--dynamic", action="append", default=[], metavar="INPUT:AXIS=NAME[:MIN..MAX]")
     add("--size", action="append", default=[], metavar="NAME=NUMBER", help="fixes an ONNX size")
     add = command(_fit_policy)

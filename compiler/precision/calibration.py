@@ -18,7 +18,7 @@ from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.transforms import codes
 from tvmcast.passes.transforms.layers import Layer, layer_of
 from tvmcast.passes.transforms.quantize import weight_names
-from tvmcast.runtime.core.symbolic import estimate, product
+from tvmcast.runtime.core.symbolic import estimate
 from tvmcast.runtime.execution.weights import Weight
 
 # A large image has far more windows than its moments need.
@@ -52,12 +52,12 @@ class _Matrix(NamedTuple):
 
 
 def _inputs_of(layer: Layer) -> list[Node]:
-    """The rows as the codes will meet them, and any experts that they name."""
+    """The rows, and any experts that they name."""
     assert layer.rows is not None
     rows, count = layer.rows, layer.rows.shape[0]
     step = (estimate(rows.numel) // _MOST_VALUES | 1) if layer.conv else 1
     rows = ops.narrow(rows, 0, 0, (count + step - 1) // step, step)
-    return [codes.rotated(ops.cast(rows, "float32"), layer.block), *filter(None, [layer.ids])]
+    return [ops.cast(rows, "float32"), *filter(None, [layer.ids])]
 
 
 class _Walk:
@@ -119,17 +119,15 @@ def _moments(matrix: _Matrix, inputs: _Inputs) -> torch.Tensor:
 def _by_expert(matrix: _Matrix, inputs: _Inputs) -> Iterator[Feedback]:
     for expert in range(estimate(matrix.layer.matrix.shape[0])):
         chosen = (rows[(ids == expert).any(1)] for rows, ids in inputs)
-        yield feedback_for(moments_of(chosen, matrix.depth))
+        yield feedback_for(moments_of(chosen, matrix.depth), matrix.layer.block)
 
 
 def _round(key: str, matrix: _Matrix, feedbacks: Iterable[Feedback], store: RoundedWeights) -> None:
     layer = matrix.layer
-    *stack, outputs, depth = layer.matrix.shape
-    flat = ops.reshape(layer.matrix, [product(stack) * outputs, depth])
-    scaled = codes.in_units(flat, layer.tier, layer.block, layer.in_pairs)
+    scaled = codes.in_units(layer.matrix, layer.tier, layer.block, layer.in_pairs)
     values, scales = Subgraph([], scaled, matrix.weights)([], {})
     if scales.isfinite().all():
-        pairs = zip(values.split(estimate(outputs)), feedbacks)
+        pairs = zip(values.split(estimate(layer.matrix.shape[-2])), feedbacks)
         strips = [x for pair in pairs for x in feedback.rounded(*pair, layer.tier)]
         store.add(f"{key}_scales", scales.numpy())
         for name in strips[0]:
@@ -149,10 +147,10 @@ def calibrate(
             feedbacks: Iterable[Feedback] = _by_expert(first, inputs)
         elif summary and not inputs:
             moments = summaries.moments_from(summary, first.depth, first.pattern)
-            feedbacks = itertools.repeat(feedback_for(moments))
+            feedbacks = itertools.repeat(feedback_for(moments, first.layer.block))
         elif inputs or first.layer.tier == "int4":
             # Even with no rows to go by, a search finds better grids.
-            feedbacks = itertools.repeat(feedback_for(_moments(first, inputs)))
+            feedbacks = itertools.repeat(feedback_for(_moments(first, inputs), first.layer.block))
         else:
             continue
         for key, matrix in matrices.items():
@@ -164,7 +162,7 @@ def calibrate(
 @torch.no_grad()
 def summarised(sources: Sequence[Source], progress: Progress) -> dict[str, str]:
     """A policy's `moments`."""
-    found = {}
+    found: dict[str, str] = {}
     for matrices, inputs in _turns(sources, RoundedWeights(), progress):
         if inputs and not (first := next(iter(matrices.values()))).layer.ids:
             rows = sum(len(batch[0]) for batch in inputs)

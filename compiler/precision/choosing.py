@@ -1,5 +1,6 @@
 """What `calibration=` means, at every entrance alike."""
 
+import contextlib
 import functools
 import glob
 import warnings
@@ -8,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tvmcast.compiler.frontends.transformers import is_sentence_model, language_model_in
-from tvmcast.compiler.precision import samples
+from tvmcast.compiler.precision import ladders, samples
 from tvmcast.compiler.precision.calibration import calibrate
 from tvmcast.compiler.progress import Progress
 from tvmcast.compiler.rounded import RoundedWeights
@@ -17,6 +18,8 @@ from tvmcast.runtime.errors import ArgumentError, CaptureError, PolicyWarning, U
 from tvmcast.runtime.policy import Policy
 
 Calibration: TypeAlias = Literal["auto"] | Iterable[Any] | None
+# A backward pass holds all the weights in float32, and their gradients.
+_MOST_SURVEYED, _SURVEYED_SAMPLES = 1 << 29, 4
 
 
 class Rounding(NamedTuple):
@@ -41,7 +44,15 @@ def _calibrated(
     model: Any, given: list[Any], policy: Policy, progress: Progress, path: str = ""
 ) -> Rounding:
     calls = samples.as_calls(given)
-    sources = samples.sources_of(samples.traces_for(model, calls, progress), calls, policy, path)
+    traces = samples.traces_for(model, calls, progress)
+    size = sum(x.numel() for x in traces[0].functions["main"].lowered.weights)
+    # A language model's speed is that of reading its weights, so it gets no more bits.
+    if policy.dtype == "int4" and size <= _MOST_SURVEYED and not language_model_in(model):
+        inputs = samples.inputs_by_trace(traces, calls[:_SURVEYED_SAMPLES])
+        # PyTorch has no derivative for some ops.
+        with contextlib.suppress(RuntimeError):
+            policy = ladders.with_more_bits(policy, inputs, progress)
+    sources = samples.sources_of(traces, calls, policy, path)
     return Rounding(policy, calibrate(sources, RoundedWeights(), progress))
 
 

@@ -14,14 +14,15 @@ from torch.nn import functional
 from tvmcast.compiler.precision.stepping import Subgraph
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
-from tvmcast.passes.transforms.codes import GROUP, QUAD
+from tvmcast.passes.transforms.codes import GROUP, QUAD, rotated
 from tvmcast.runtime.core.symbolic import Symbol
 
 # A language model's first token has values thousands of times the others'. They must count, or it
 # is ruined, but in full they would leave float32 no digits for the rest.
 _HEAVIEST_ROW = 256
-# Of a typical row's mean square: what is added to the diagonal for each row, and for each column.
-_DAMPING, _PRIOR = 0.03, 0.15
+# Rows fewer than several times their length would be overfitted. So for each column there are this
+# many made-up rows of typical size, and as many again whose channels have the sizes that were seen.
+_PRIOR, _DAMPING = 0.6, 0.01
 _BAND, _BLOCK, _STRIP, _WIDEST_VECTOR = 1024, 256, 4096, 16
 
 
@@ -41,7 +42,9 @@ def moments_of(batches: Iterable[torch.Tensor], depth: int) -> torch.Tensor:
     for start in range(_BAND, depth, _BAND):
         total[:start, start : start + _BAND] = total[start : start + _BAND, :start].T
     total /= typical / count if count else 1
-    total.diagonal().add_(_DAMPING * count + _PRIOR * depth)
+    total.diagonal().mul_(1 + _PRIOR * depth / max(count, depth)).add_(
+        _DAMPING * count + _PRIOR * depth
+    )
     return total
 
 
@@ -54,8 +57,16 @@ class Feedback(NamedTuple):
     """[group, column, column], as `ops.round_group` takes it."""
 
 
-def feedback_for(moments: torch.Tensor) -> Feedback:
-    """Takes the moments over, and leaves nothing of use in them."""
+@functools.cache
+def _rotation(depth: int, block: int) -> Subgraph:
+    rows = Node("input", (), (Symbol("rows").expr, depth), "float32")
+    return Subgraph([rows], [rotated(rows, block)], {})
+
+
+def feedback_for(moments: torch.Tensor, block: int) -> Feedback:
+    """For rows that are rotated by blocks. It leaves nothing of use in `moments`."""
+    for band in (*moments.split(_BAND), *moments.T.split(_BAND)) if block > 1 else ():
+        band.copy_(*_rotation(len(moments), block)([band.contiguous()], {"rows": len(band)}))
     if padding := -len(moments) % GROUP:
         moments = torch.block_diag(moments, torch.eye(padding) * moments.diagonal().min())
     pairs = moments.diagonal().log().view(-1, GROUP // 2, 2).sum(2)

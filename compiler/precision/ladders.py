@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from tvmcast.compiler.precision.samples import InputsByTrace
 from tvmcast.compiler.precision.sensitivity import Sensitivity
 from tvmcast.compiler.precision.trials import Trials
+from tvmcast.compiler.progress import Progress
 from tvmcast.passes.ir import cost
 from tvmcast.passes.transforms.autocast import Precision, autocast
 from tvmcast.runtime.core.dtypes import NARROW_FLOATS
@@ -22,6 +24,7 @@ _WIDEST_SCALE = 8.0
 # A model whose values near the limit also has rare inputs on which rounding matters ten times as
 # much. This share of its FLOPs, spent on the most sensitive ops, guards against most of that.
 _CHEAP_SHARE = 0.02
+_SHARE_IN_8_BITS, _TIMES_THE_MEAN = 0.05, 2
 
 
 class _Tier(NamedTuple):
@@ -75,13 +78,13 @@ def _traced_name(origin: Origin) -> str:
 class _Survey:
     """What the samples show of each op that a policy rounds, by its pattern."""
 
-    def __init__(self, trials: Trials, policy: Policy) -> None:
+    def __init__(self, inputs: InputsByTrace, policy: Policy, progress: Progress) -> None:
         self.magnitudes: dict[str, float] = defaultdict(float)
         self.variances: dict[str, float] = defaultdict(float)
         self.flops, self.weights = Counter[str](), Counter[str]()
         self.squares: dict[str, list[torch.Tensor | None]] = defaultdict(list)
-        trials.progress.start("measuring ranges and sensitivities")
-        for traced, samples in trials.inputs_by_trace().items():
+        progress.start("measuring ranges and sensitivities")
+        for traced, samples in inputs.items():
             precision, main = Precision(policy), traced.functions["main"]
             autocast(graph := main.lowered.graph, precision)
             rounded = [d.origin for d in precision.decisions if precision.is_low(d)]
@@ -91,8 +94,8 @@ class _Survey:
                 if policy._decide(origin)[0] == "low" and not origin.is_exempt
             }
             found, flops = Sensitivity(policy), cost.flops_by_op(graph)
-            for inputs in samples:
-                found.measure(main.captured, inputs, low)
+            for tensors in samples:
+                found.measure(main.captured, tensors, low)
             for origin in rounded:
                 seen = found.magnitudes[_traced_name(origin)]
                 self.magnitudes[origin.pattern] = max(self.magnitudes[origin.pattern], seen)
@@ -136,6 +139,19 @@ def _from_integers(trials: Trials, start: Policy, survey: _Survey) -> Ladder:
     return Ladder(min(fed, key=trials.error), _ranked(steps))
 
 
+def with_more_bits(policy: Policy, inputs: InputsByTrace, progress: Progress) -> Policy:
+    """An int4 policy in which the layers that matter most for their size have 8 bits."""
+    survey, chosen = _Survey(inputs, policy, progress), {}
+    spare = _SHARE_IN_8_BITS * survey.weights.total()
+    steps = (Step(name, "int8", x, survey.weights[name]) for name, x in survey.variances.items())
+    mean = sum(survey.variances.values()) / (survey.weights.total() or 1)
+    for pattern, _, gain, size in _ranked(list(steps)):
+        if size <= spare and gain > _TIMES_THE_MEAN * mean * size:
+            spare -= size
+            chosen[pattern] = f"each weight matters {gain / size / mean:.0f} times the mean"
+    return policy._promoting(chosen, "int8")
+
+
 def _from_16_bits(start: Policy, survey: _Survey) -> Ladder:
     limit = NARROW_FLOATS[start.dtype] / RANGE_HEADROOM
     too_large = {
@@ -152,6 +168,6 @@ def _from_16_bits(start: Policy, survey: _Survey) -> Ladder:
 
 
 def ladder_from(start: Policy, trials: Trials) -> Ladder:
-    survey = _Survey(trials, start)
+    survey = _Survey(trials.inputs_by_trace(), start, trials.progress)
     is_float = start.dtype in NARROW_FLOATS
     return _from_16_bits(start, survey) if is_float else _from_integers(trials, start, survey)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,8 @@ from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.weights import new_serial
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import pytree
+
+InputsByTrace = dict[Traced, list[list[Any]]]
 
 
 class Sample(NamedTuple):
@@ -81,6 +83,13 @@ def traces_for(model: AnyModel, samples: Sequence[Sample], progress: Progress) -
         known = next((traced for traced in traces if accepts(traced, sample)), None)
         traces.append(known or trace(model, *sample, None, progress))
     return traces
+
+
+def inputs_by_trace(traces: Sequence[Traced], samples: Sequence[Sample]) -> InputsByTrace:
+    found: InputsByTrace = {}
+    for traced, sample in zip(traces, samples):
+        found.setdefault(traced, []).append(traced.arguments.tensors(*sample))
+    return found
 
 
 def _operands(traced: Traced, sample: Sample) -> Operands:

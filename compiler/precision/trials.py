@@ -14,9 +14,11 @@ from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.precision.calibration import summarised
 from tvmcast.compiler.precision.measures import copied, relative_error
 from tvmcast.compiler.precision.samples import (
+    InputsByTrace,
     Sample,
     accepts,
     as_calls,
+    inputs_by_trace,
     listed,
     sources_of,
     tensors_in,
@@ -66,11 +68,8 @@ class Trials:
         self._further: list[Traced] = []
         """For calls that a score makes with other sizes than the samples'."""
 
-    def inputs_by_trace(self) -> dict[Traced, list[list[Any]]]:
-        found: dict[Traced, list[list[Any]]] = {}
-        for traced, sample in zip(self._traces, self._samples):
-            found.setdefault(traced, []).append(traced.arguments.tensors(*sample))
-        return found
+    def inputs_by_trace(self) -> InputsByTrace:
+        return inputs_by_trace(self._traces, self._samples)
 
     def moments(self, policy: Policy) -> dict[str, str]:
         return summarised(sources_of(self._traces, self._samples, policy), self.progress)

@@ -8,13 +8,14 @@ In 4 bits each group of 32 has a step and an offset, and `nibble * step - offset
 """
 
 import functools
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.ops import apply
-from tvmcast.runtime.core.symbolic import Shape, Size, ceildiv, product
+from tvmcast.runtime.core.symbolic import Shape, Size, ceildiv, estimate, product
 
 QUAD, GROUP = 4, 32
 """How many 8-bit codes share a word, and how many 4-bit ones a step."""
@@ -22,9 +23,12 @@ NARROW = 64
 """Codes up to this magnitude never saturate, whichever are neighbours."""
 TINIEST = 1e-35
 """A smaller range would make the inverse of its scale infinite."""
+RUN = 64
+"""The most inputs that one Hadamard matrix takes."""
 SIGNS = 0x5C93_A61F_3B48_D275
-"""Bit k flips input k of a block. Without that, a rotation would turn a mean into an outlier."""
-LARGEST_STEP = 8
+"""Bit k flips its input k. Without that, a rotation would turn a mean into an outlier."""
+_LARGEST_STEP = 8
+_DEEPEST_SHARING = 4096
 COVERAGE = 0.97
 """Clipping a group's extremes slightly gives the rest a finer grid."""
 
@@ -51,23 +55,45 @@ class Codes(NamedTuple):
     def operands(self) -> list[Node]:
         return [self.panels, *[self.steps] * (self.steps is not None)]  # type: ignore[list-item]
 
-    def chosen(self, ids: Node) -> "Codes":
+    def chosen(self, ids: Node, depth: Size, tier: str) -> "Codes":
         """A stack's codes, with the scales and totals of the experts that `ids` name."""
-        return Codes(self.panels, self.steps, *(ops.take(x, 0, ids) for x in self[2:]))
+        if not shares_words((*self.scales.shape, depth), tier):
+            return Codes(self.panels, self.steps, *(ops.take(x, 0, ids) for x in self[2:]))
+        bits = _total_bits(depth)
+        low = (1 << bits) - 1
+        high = apply("and", ops.bitcast(self.scales, "int32"), ~low)
+        words = ops.take(apply("or", high, apply("and", self.totals, low)), 0, ids)
+        scales = ops.bitcast(apply("and", words, ~low), "float32")
+        totals = apply("shr", apply("shl", words, 32 - bits), 32 - bits)
+        return Codes(self.panels, self.steps, scales, totals)
 
 
-def rotated(x: Node, block: int, undo: bool = False) -> Node:
-    """Multiplies each `block` of the last axis by a Hadamard matrix, which spreads outliers."""
-    if block == 1:
-        return x
-    row, column = (ops.iota(block, axis, 2) for axis in (0, 1))
+def _hadamard(x: Node, size: int, undo: bool) -> Node:
+    """Multiplies the last axis, which has that size."""
+    row, column = (ops.iota(size, axis, 2) for axis in (0, 1))
     parity = apply("and", row, column)
     for shift in (4, 2, 1):
         parity = apply("xor", parity, apply("shr", parity, shift))
     is_odd = apply("and", apply("xor", parity, apply("shr", SIGNS, row)), 1)
     matrix = ops.cast(ops.sub(1, ops.mul(is_odd, 2)), "float32")
-    blocks = ops.reshape(ops.cast(x, "float32"), [*x.shape[:-1], x.shape[-1] // block, block])
-    return ops.reshape(ops.matmul(blocks, ops.transposed(matrix) if undo else matrix), x.shape)
+    return ops.matmul(x, ops.transposed(matrix) if undo else matrix)
+
+
+def rotated(x: Node, block: int, undo: bool = False) -> Node:
+    """Multiplies each `block` of the last axis by a Hadamard matrix, which spreads outliers.
+
+    A block of several runs is multiplied along each run, and then across them.
+    """
+    if block == 1:
+        return x
+    run, leading = min(block, RUN), x.shape[:-1]
+    runs = _hadamard(
+        ops.reshape(ops.cast(x, "float32"), [*leading, x.shape[-1] // run, run]), run, undo
+    )
+    if block > run:
+        blocks = ops.reshape(runs, [*leading, x.shape[-1] // block, block // run, run])
+        runs = ops.transposed(_hadamard(ops.transposed(blocks), block // run, undo))
+    return ops.reshape(runs, x.shape)
 
 
 def _in_runs(x: Node, length: int) -> Node:
@@ -105,20 +131,37 @@ def _shifts(is_nibbles: bool) -> list[int]:
     return [8 * at + half for half in (0, 4)[: 1 + is_nibbles] for at in range(QUAD)]
 
 
-def in_units(weight: Node, tier: str, block: int, in_pairs: bool) -> tuple[Node, Node]:
-    """[outputs, depth] as codes that are yet to be rounded, and their `scales`.
+def _total_bits(depth: Size) -> int:
+    """Those of an output's total, with its sign. No pair adds more than 128."""
+    return (64 * estimate(depth)).bit_length() + 1
+
+
+def shares_words(shape: Shape, tier: str) -> bool:
+    """Whether each scale and total share a word, as they do beside the short rows of experts."""
+    return len(shape) == 3 and tier == "int4" and estimate(shape[2]) <= _DEEPEST_SHARING
+
+
+def in_units(
+    weight: Node, tier: str, block: int, in_pairs: bool, is_narrow: bool = False
+) -> tuple[Node, Node]:
+    """[outputs, depth], or a stack of such, as rows of codes yet to be rounded, and their `scales`.
 
     They are for activations that are `rotated` likewise. Codes that will only be looked up, and not
-    multiplied `in_pairs`, can use their whole range.
+    multiplied `in_pairs`, can use their whole range. Those that are `is_narrow` never saturate.
     """
-    weight = rotated(ops.cast(weight, "float32"), block)
-    largest = _largest(weight)
-    if tier == "int8" and in_pairs:
-        even, odd = (ops.narrow(weight, 1, at, weight.shape[1] // 2, 2) for at in (0, 1))
+    rows = ops.reshape(weight, [product(weight.shape[:-1]), weight.shape[-1]])
+    rows = rotated(ops.cast(rows, "float32"), block)
+    largest = _largest(rows)
+    if in_pairs and not is_narrow:
+        even, odd = (ops.narrow(rows, 1, at, rows.shape[1] // 2, 2) for at in (0, 1))
         largest = apply("maximum", largest, _largest(ops.add(even, odd)))
-    scales = ops.div(largest, 127.0 if tier == "int8" else 7.5 * LARGEST_STEP / COVERAGE)
+    scales = ops.div(largest, 7.5 * _LARGEST_STEP / COVERAGE if is_narrow else 127.0)
+    if shares_words(weight.shape, tier):
+        spare = (1 << _total_bits(rows.shape[1])) - 1
+        bits = apply("and", ops.add(ops.bitcast(scales, "int32"), spare), ~spare)
+        scales = ops.where(apply("lt", scales, math.inf), ops.bitcast(bits, "float32"), scales)
     # A rotation on each side multiplies by `block`.
-    return ops.div(weight, scales), ops.reshape(ops.div(scales, float(block)), weight.shape[:1])
+    return ops.div(rows, scales), ops.reshape(ops.div(scales, float(block)), rows.shape[:1])
 
 
 def _in_8_bits(values: Node) -> tuple[Node, None]:
@@ -129,7 +172,7 @@ def _in_8_bits(values: Node) -> tuple[Node, None]:
 def _in_4_bits(values: Node) -> tuple[Node, Node]:
     groups = _in_runs(values, GROUP)
     low, high = (ops.reduce(combine, groups, [2]) for combine in ("minimum", "maximum"))
-    step = _rounded(ops.mul(ops.sub(high, low), COVERAGE / 15), 1.0, float(LARGEST_STEP))
+    step = _rounded(ops.mul(ops.sub(high, low), COVERAGE / 15), 1.0, float(_LARGEST_STEP))
     centred = ops.sub(ops.mul(step, 7.5), ops.mul(ops.add(low, high), 0.5))
     offset = _rounded(centred, ops.sub(ops.mul(step, 15.0), float(NARROW)), float(NARROW))
     nibbles = _rounded(ops.div(ops.add(groups, offset), step), 0.0, 15.0)
@@ -139,7 +182,7 @@ def _in_4_bits(values: Node) -> tuple[Node, Node]:
 
 
 def nearest(weight: Node, tier: str, block: int, in_pairs: bool) -> Rounded:
-    values, scales = in_units(weight, tier, block, in_pairs)
+    values, scales = in_units(weight, tier, block, in_pairs, is_narrow=tier == "int4")
     words, steps = _in_4_bits(values) if tier == "int4" else _in_8_bits(values)
     totals = ops.reduce("add", decode(words, steps), [1])
     return Rounded(words, steps, scales, ops.reshape(totals, scales.shape))
@@ -147,7 +190,7 @@ def nearest(weight: Node, tier: str, block: int, in_pairs: bool) -> Rounded:
 
 def as_weights(key: str, shape: Shape, tier: str) -> Rounded:
     """Parameters for the codes of a matrix that is rounded elsewhere."""
-    (outputs, depth), is_nibbles = shape, tier == "int4"
+    outputs, depth, is_nibbles = product(shape[:-1]), shape[-1], tier == "int4"
 
     def part(name: str, dtype: str, *extents: Size) -> Node:
         return Node("weight", (), (outputs, *extents), dtype, {"name": f"{key}_{name}"})

@@ -1,18 +1,19 @@
 """Each op in an integer tier as one kind of thing: rows times a matrix of weights."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node, topological
 from tvmcast.passes.transforms import contraction
-from tvmcast.passes.transforms.codes import GROUP, QUAD
+from tvmcast.passes.transforms.codes import GROUP, QUAD, RUN
 from tvmcast.runtime.core.symbolic import Size, estimate, product
 
 DEEPEST = 1 << 16
 """Up to this depth, no sum of products leaves int32."""
-_BLOCK = 64
+_WIDEST_BLOCK = 1024
 # With these, quantising each window as a row of its own takes little beside the product.
 _FEWEST_OUTPUTS_FOR_ROWS = 128
 _KEEP_SIGNS = ops.VIEWS | {"cast", "concat", "copy", "minimum", "pool"}
@@ -83,7 +84,9 @@ def _padded(x: Node, multiple: int = GROUP, axis: int = -1) -> Node:
 
 
 def _block(depth: Size) -> int:
-    return GROUP if (depth + -depth % GROUP) % _BLOCK else _BLOCK
+    """The larger it is, the further an outlier is spread. In a short row that gains little."""
+    padded = estimate(depth + -depth % GROUP)
+    return math.gcd(padded, _WIDEST_BLOCK if padded >= _WIDEST_BLOCK else RUN)
 
 
 def _by_output(matrix: Node) -> Node:

@@ -9,7 +9,7 @@ from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.transforms import codes
 from tvmcast.passes.transforms.codes import Codes
 from tvmcast.passes.transforms.layers import Layer, layer_of
-from tvmcast.runtime.core.symbolic import estimate, product
+from tvmcast.runtime.core.symbolic import estimate
 
 
 class IntegerKernels(Protocol):
@@ -46,13 +46,12 @@ def quantize(graph: Graph, kernels: IntegerKernels) -> Graph:
     given: dict[str, codes.Rounded] = {}
 
     def encode(layer: Layer) -> Codes:
-        *stack, outputs, depth = layer.matrix.shape
-        matrix = ops.reshape(layer.matrix, [product(stack) * outputs, depth])
+        matrix, leading = layer.matrix, layer.matrix.shape[:-1]
         if keys and (key := layer.key(checksums)) in keys:
             rounded = given.setdefault(key, codes.as_weights(key, matrix.shape, layer.tier))
         else:
             rounded = codes.nearest(matrix, layer.tier, layer.block, layer.in_pairs)
-        return codes.in_panels(rounded, (*stack, outputs), kernels.panel_width(estimate(outputs)))
+        return codes.in_panels(rounded, leading, kernels.panel_width(estimate(leading[-1])))
 
     def computed(node: Node) -> Node:
         weight = encode(layer := layer_of(node))
@@ -60,7 +59,7 @@ def quantize(graph: Graph, kernels: IntegerKernels) -> Graph:
             return _looked_up(node, weight, layer.block)
         if layer.conv:
             return kernels.convolve(layer.conv, weight, layer.is_unsigned)
-        weight = weight.chosen(layer.ids) if layer.ids else weight
+        weight = weight.chosen(layer.ids, layer.rows.shape[1], layer.tier) if layer.ids else weight
         sums = kernels.multiply(layer.rows, weight, layer.block, layer.is_unsigned, layer.ids)
         if node.op == "matmul" and node.attrs["weight"] == 0:
             return ops.transposed(ops.reshape(sums, ops.transposed(node).shape))

@@ -40,6 +40,7 @@ def measured(model: PreTrainedModel, progress: Progress) -> dict[str, tuple[floa
                 stack.enter_context(
                     module.register_forward_pre_hook(functools.partial(measure, name))
                 )
-        with evaluating(model), rehearsal(model, {}, Reads()):
+        # A model that needs more than tokens goes without.
+        with evaluating(model), rehearsal(model, {}, Reads()), contextlib.suppress(Exception):
             in_pytorch(model, input_ids=ids.to(model.device), use_cache=False)
     return scales

@@ -1,6 +1,7 @@
 """Calibration samples for a language model, which it can write itself."""
 
 import json
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,10 @@ from tvmcast.runtime.generation.generator import Generator
 from tvmcast.runtime.generation.text import Text
 from tvmcast.runtime.policy import Policy
 
-_SAMPLES, _LONGEST, _WRITTEN_TOGETHER, _READ_TOGETHER = 32, 256, 16, 4
+# For the same number of tokens, many short samples are much better than a few long ones.
+_SHORT, _LONG = 32, 256
+_TOKENS_FOR_EACH_CHANNEL, _MOST_TOKENS = 16, 8192
+_WRITTEN_TOGETHER, _READ_TOGETHER, _MOST_STATE = 32, 4, 300 << 20
 
 
 def samples_by(
@@ -27,30 +31,32 @@ def samples_by(
 ) -> list[torch.Tensor]:
     """Batches of tokens, drawn from the model's own distribution after a random one.
 
-    Half of them open with the token that begins a text, where attention tends to rest.
+    Half of the samples open with the token that begins a text. Several are joined in each row.
     """
     traced, generation = traced or generators.trace(model, processor, policy, True, progress)
     built = build(traced, policy, host(), progress)
     writer = Generator(built.arguments, built.interfaces, built.program)
     writer._generation = generation | {"settings": {}}
     config, table = model.config.get_text_config(decoder=True), model.get_input_embeddings().weight
-    length = min(_LONGEST, max(table.shape[1] // 2, 8), inputs.limit_of(config) or _LONGEST)
-    has_experts = any(
-        x.op == "expert_matmul" for x in traced.functions["main"].lowered.graph.nodes()
-    )
-    count, draws = _SAMPLES * (1 + has_experts), np.random.default_rng(0)
-    firsts = draws.choice(inputs.ordinary_tokens(model), (count, 1))
-    opening = getattr(config, "bos_token_id", None)
-    progress.start("writing samples", count, is_long=True)
-    batches = []
-    for number, prompts in enumerate(np.split(firsts, count // _WRITTEN_TOGETHER)):
-        if number % 2 and opening in range(len(table)):
+    nodes = traced.functions["main"].lowered.graph.nodes()
+    count = min(_TOKENS_FOR_EACH_CHANNEL * table.shape[1], _MOST_TOKENS)
+    count *= 1 + any(x.op == "expert_matmul" for x in nodes)
+    long = 1 << min(_LONG, inputs.limit_of(config) or _LONG).bit_length() - 1
+    short, together = min(_SHORT, long), _WRITTEN_TOGETHER
+    while together > 8 and together * writer._runner.most_bytes(short) > _MOST_STATE:
+        together //= 2
+    turns = 2 * -(-count // (2 * together * short))
+    firsts = np.random.default_rng(0).choice(inputs.ordinary_tokens(model), (turns, together, 1))
+    opening, written = getattr(config, "bos_token_id", -1), []
+    progress.start("writing samples", turns, is_long=True)
+    for turn, prompts in enumerate(firsts):
+        if turn % 2 and opening in range(len(table)):
             prompts = np.insert(prompts, 0, opening, 1)
-        settings = {"do_sample": True, "top_k": 0, "seed": number, "cache_prompt": False}
-        tokens = writer.generate(prompts, max_new_tokens=length - prompts.shape[1], **settings)
-        batches += torch.from_numpy(tokens).split(_READ_TOGETHER)
-        progress.advance(len(prompts))
-    return batches
+        settings = {"do_sample": True, "top_k": 0, "seed": turn, "cache_prompt": False}
+        written.append(writer.generate(prompts, max_new_tokens=short - len(prompts[0]), **settings))
+        progress.advance()
+    rows = torch.from_numpy(np.concatenate(written)).view(-1, long)
+    return list(rows.split(math.gcd(len(rows), _READ_TOGETHER)))
 
 
 def as_calls(model: PreTrainedModel, samples: list[Any], processor: object) -> list[Any]:

@@ -279,6 +279,13 @@ def test_the_command_line_takes_an_integer_tier(command):
     command("compile", "networks:with_example", "-o", "m.tvmcast", "--precision", "int4", *DYNAMIC)
     actual = tvmcast.load("m.tvmcast")(IDS)
     assert 0.01 < np.linalg.norm(actual - expected()) / np.linalg.norm(expected()) < 0.2
+    options = "--precision", "int4", "--sample", "ids.npy", *DYNAMIC
+    command("compile", "networks:with_example", "-o", "m.tvmcast", *options)
+    calibrated = tvmcast.load("m.tvmcast")(IDS)
+    assert np.linalg.norm(calibrated - expected()) < 0.9 * np.linalg.norm(actual - expected())
+    assert "ids.npy" in command(
+        "compile", "networks:with_example", "-o", "ids.npy", *options, fails=True
+    )
 
 
 @pytest.mark.parametrize("target", ["llvm:x86-64-v2", "llvm:aarch64"])

@@ -257,3 +257,13 @@ def test_a_pretrained_model_compiles_by_name(download, tmp_path, kind, name):
     method, items = ("predict", PAIRS) if kind is CrossEncoder else ("encode", texts)
     ours, theirs = (getattr(each, method)(items) for each in (tvmcast.load(path), model))
     assert_close(ours, theirs, 1e-4)
+
+
+def test_texts_calibrate_an_embedder(bert):
+    model = embedder(bert)
+    quick, calibrated = (
+        tvmcast.compile(model, precision="int4", calibration=samples).encode(TEXTS)
+        for samples in (None, TEXTS * 4)
+    )
+    errors = [np.linalg.norm(x - model.encode(TEXTS)) for x in (quick, calibrated)]
+    assert errors[1] < 0.8 * errors[0]

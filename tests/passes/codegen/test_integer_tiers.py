@@ -68,6 +68,20 @@ def test_an_outlier_channel_is_spread_out():
     assert relative_error(tvmcast.compile(layer, (x,), precision="int8")(x), layer(x)) < 0.1
 
 
+@pytest.mark.parametrize("depth", [1024, 1536, 1152])
+def test_a_long_row_spreads_an_outlier_further_and_keeps_what_is_not_finite(depth):
+    layer, x = nn.Linear(depth, 64, bias=False).eval(), randn(20, depth) + 3
+    compiled, outlier = tvmcast.compile(layer, (x,), precision="int8"), torch.zeros_like(x)
+    outlier[:, 5] = 1000
+    rest = compiled(x + outlier) - compiled(outlier)
+    assert relative_error(rest, layer(x)) < 1.3 / math.sqrt(math.gcd(depth, 1024))
+    x[0, -1], x[1, 0], x[2] = math.inf, math.nan, x[2] * 1e35
+    actual, expected = compiled(x), layer(x)
+    assert torch.equal(actual.isfinite(), expected.isfinite()) and actual[1].isnan().all()
+    is_large = layer.weight[:, -1].abs() > 0.1 * layer.weight.max()
+    assert torch.equal(actual[0, is_large], expected[0, is_large])
+
+
 def test_the_largest_codes_do_not_saturate():
     layer, x = after_relu(nn.Conv1d(4096, 4, 1, bias=False)).eval(), torch.ones(1, 4096, 7)
     layer[1].weight[:] = torch.tensor([1.0, -1, 1, -1])[:, None, None]
@@ -76,7 +90,6 @@ def test_the_largest_codes_do_not_saturate():
 
 
 PORTABLE = tvm.target.Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "x86-64"})
-VNNI_256 = tvm.target.Target({**PORTABLE.export(), "mcpu": "x86-64-v3", "mattr": ["+avxvnni"]})
 
 
 @pytest.mark.parametrize("tier", ERRORS)
@@ -85,7 +98,8 @@ def test_every_instruction_set_gives_the_same_bits(name, tier):
     """Without a bias, which a CPU may add in one step with the scale."""
     layer, x = LAYERS[name]()
     list(layer.modules())[-1].bias = None
-    newer = [each for each in ("llvm:x86-64-v4", VNNI_256) if not targets.resolve(each).lacking]
+    names = ("llvm:x86-64-v4", "llvm:x86-64-v3-vnni", "llvm:x86-64-v4-vnni")
+    newer = [each for each in names if not targets.resolve(each).lacking]
     first, *others = (
         tvmcast.compile(layer.eval(), (x,), target=target, precision=tier)(x)
         for target in ("llvm", "llvm:x86-64-v2", "llvm:x86-64-v3", PORTABLE, *newer)
@@ -94,16 +108,16 @@ def test_every_instruction_set_gives_the_same_bits(name, tier):
 
 
 @pytest.mark.parametrize(
-    ("options", "instruction"),
+    ("target", "instruction", "feature"),
     [
-        ({"mcpu": "x86-64-v4"}, r"vpmaddubsw"),
-        ({"mcpu": "alderlake"}, "vpdpbusd"),
-        ({"mcpu": "cascadelake"}, "vpdpbusd"),
-        ({"mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}, "sdot"),
+        ("llvm:x86-64-v4", "vpmaddubsw", "avx512bw"),
+        ("llvm:x86-64-v3-vnni", "vpdpbusd", "avxvnni"),
+        ("llvm:x86-64-v4-vnni", "vpdpbusd", "avx512vnni"),
+        ("llvm:aarch64-dotprod", "sdot", "dotprod"),
     ],
 )
-def test_each_cpu_gets_its_instruction(options, instruction):
-    target = tvm.target.Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", **options})
+def test_each_cpu_gets_its_instruction(target, instruction, feature):
+    assert feature in targets.resolve(target).required_features()
     layer, x = LAYERS["linear"]()
     for tier in ERRORS:
         compiled = tvmcast.compile(layer.eval(), (x,), target=target, precision=tier)
@@ -207,7 +221,7 @@ class Uneven(nn.Module):
 def test_a_fit_promotes_what_matters_only_as_far_as_it_must(budget, rule):
     model, samples = Uneven().eval(), [randn(n, 128) for n in (30, 41)]
     policy = tvmcast.fit_policy(model, samples, budget, "int4")
-    assert policy.overrides == (("main:linear", rule),) and "main:linear" in policy.scales
+    assert policy.overrides == (("main:linear", rule),) and "main:linear" in policy.moments
     compiled = tvmcast.compile(model, (x := randn(50, 128),), precision=policy)
     assert relative_error(compiled(x), model(x)) < budget
     chosen = policy.trials[-1]

@@ -68,7 +68,8 @@ def _module_path(traced: str) -> str:
     """A module's path as `named_modules` spells it. Dynamo gives a Python expression."""
     if not traced.startswith(("L[", "G[")):
         return traced.removeprefix(ROOT).removeprefix(".")
-    words = re.findall(r"\w+", traced)[2:]
+    # Under a decorator of `forward`, the model is the first of `args`.
+    words = re.findall(r"\w+", traced.replace("L['args'][0]", "L['self']"))[2:]
     return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
 
 

@@ -12,7 +12,7 @@ import math
 from tvmcast.passes.codegen.builder.code import Value, Variable
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.ir.table import schedules
-from tvmcast.passes.transforms.codes import COVERAGE, GROUP, LARGEST_STEP, NARROW
+from tvmcast.passes.transforms.codes import COVERAGE, GROUP
 
 _STEPS, _OFFSETS = 3, 8
 
@@ -43,10 +43,11 @@ class _Group:
         memory = self.kernel.buffers[self.kernel.results[result]]
         memory.store(self.pitch * row + self.column, value)
 
-    def _in_8_bits(self, value: Value, row: Value) -> Value:
-        other = self.codes.load(self._place(row + 1, 0), self.lanes)
+    def _room(self, row: Value, candidate: int) -> tuple[Value, Value]:
+        """The least and the greatest code that cannot saturate beside the other of its pair."""
+        other = self.codes.load(self._place(row + 1, candidate), self.lanes)
         other = (row & 1).equals(0).select(other, 0.0)
-        return _rounded(value, (-128.0 - other).at_least(-127.0), (128.0 - other).at_most(127.0))
+        return (-128.0 - other).at_least(-127.0), (128.0 - other).at_most(127.0)
 
     def _losses(self, step: Value | None, offsets: list[Value]) -> list[Value]:
         """Rounds to each grid, or with no `step` to 8 bits."""
@@ -62,11 +63,17 @@ class _Group:
                     total.set(kernel.fma(share, error, total.live))
             importance = self.feedback.load(row * (GROUP + 1))
             for at, (total, loss) in enumerate(zip(sums, losses)):
+                low, high = self._room(row, at)
                 if step and inverse:
-                    level = _rounded((total.live + offsets[at]) * inverse, 0.0, 15.0)
-                    code = level * step - offsets[at]
+                    wanted, low, high = (
+                        (x + offsets[at]) * inverse for x in (total.live, low, high)
+                    )
+                    low, high = kernel.intrinsic("ceil", low), kernel.intrinsic("floor", high)
+                    code = (
+                        _rounded(wanted, low, high).at_least(0.0).at_most(15.0) * step - offsets[at]
+                    )
                 else:
-                    code = self._in_8_bits(total.live, row)
+                    code = _rounded(total.live, low, high)
                 self.codes.store(self._place(row, at), code)
                 self.errors.store(self._place(row, at), error := total.live - code)
                 loss.set(kernel.fma(error * importance, error, loss.live))
@@ -87,9 +94,10 @@ class _Group:
         best = kernel.scratch("float32", GROUP * self.lanes)
         with kernel.rolled(_STEPS) as number:
             moved = (kernel.size(number) - _STEPS // 2).convert("float32")
-            step = _rounded(fitting + moved, 1.0, float(LARGEST_STEP))
+            step = _rounded(fitting + moved, 1.0, 16.0)
             first = step * 7.5 - middle - (_OFFSETS - 1) / 2
-            limits = step * 15.0 - NARROW, float(NARROW)
+            # A grid that reaches zero always has a code that fits beside the other of a pair.
+            limits = (step * 15.0 - 127.0).at_least(0.0), (step * 15.0).at_most(127.0)
             offsets = [_rounded(first + at, *limits) for at in range(_OFFSETS)]
             wins = []
             for offset, loss in zip(offsets, self._losses(step, offsets)):
