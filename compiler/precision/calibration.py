@@ -148,8 +148,9 @@ def calibrate(
         elif summary and not inputs:
             moments = summaries.moments_from(summary, first.depth, first.pattern)
             feedbacks = itertools.repeat(feedback_for(moments, first.layer.block))
-        elif inputs or first.layer.tier == "int4":
-            # Even with no rows to go by, a search finds better grids.
+        elif inputs or (first.layer.tier == "int4" and first.layer.in_pairs):
+            # Even with no rows to go by, a search finds better grids, though only among those that
+            # can be multiplied. A table of positions needs the others.
             feedbacks = itertools.repeat(feedback_for(_moments(first, inputs), first.layer.block))
         else:
             continue

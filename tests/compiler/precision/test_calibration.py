@@ -57,6 +57,14 @@ def test_a_table_gets_the_best_of_several_grids():
     assert 0.7 * quick < calibrated < 0.95 * quick
 
 
+def test_a_smooth_table_of_positions_loses_nothing():
+    table = nn.Embedding(256, 128).eval()
+    table.weight[:] = (torch.arange(256)[:, None] * torch.logspace(0, -4, 128)).cos()
+    x = torch.zeros(256, 128)
+    quick, calibrated = errors(lambda x: x + table(torch.arange(256)), x, [x])
+    assert 0.005 < calibrated <= quick
+
+
 @pytest.mark.parametrize("tier", ["int4", "int8"])
 def test_no_pair_of_codes_can_saturate(tier):
     rows, top = randn(400, 8) @ randn(8, 96), 127 if tier == "int8" else 62
