@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -110,6 +111,47 @@ def milliseconds(
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
+def captured(run: Callable[[], object]) -> Callable[[], object]:
+    """As a CUDA graph, which spares it Python and the launches."""
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        for _ in range(3):
+            run()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+    return graph.replay
+
+
+def measure(name: str, precision: str, options: argparse.Namespace, found: dict[str, Any]) -> None:
+    """Fills `found` as it goes, so that an error loses only what comes after it."""
+    import tvmcast
+
+    (reference, x), dtype = seeded(name, options.small), getattr(torch, precision)
+    expected, device = reference(x), options.device
+    model, given = copy.deepcopy(reference).to(device, dtype), x.to(device, dtype)
+    ours, weights = tvmcast.load(HERE / f"{name}-{precision}.tvmcast"), dict(model.state_dict())
+    # The second call is a graph's, and the third a replay.
+    results = [ours(weights, given).cpu() for _ in range(3)]
+    error = float(torch.stack([(y - expected).norm() for y in results]).max() / expected.norm())
+    found |= {"error": error, "is_right": error <= LARGEST_ERROR[precision]}
+    if not found["is_right"]:
+        return
+    runs = {
+        "tvmcast": functools.partial(ours, weights, given),
+        "eager": functools.partial(model, given),
+    }
+    found["ms"] = milliseconds(runs, options.rounds, device)
+    if not options.no_torch_compile:
+        # After a few graphs of one class, Dynamo would hand its calls to eager.
+        torch.compiler.reset()
+        runs["torch.compile"] = functools.partial(torch.compile(model, fullgraph=True), given)
+        found["ms"] = milliseconds(runs, options.rounds, device)
+    if device == "cuda":
+        runs |= {f"{engine}, captured": captured(run) for engine, run in runs.items()}
+        found["ms"] = milliseconds(runs, options.rounds, device)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -127,37 +169,18 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False
     hardware = torch.cuda.get_device_name() if device == "cuda" else "the CPU: times mean nothing"
     print(f"{tvmcast.__file__}, with PyTorch {torch.__version__} on {hardware}")
-    small, results = json.loads((HERE / "kit.json").read_text())["small"], []
-    for name, precision in cases(small):
-        (reference, x), dtype = seeded(name, small), getattr(torch, precision)
-        expected = reference(x)
-        model, given = copy.deepcopy(reference).to(device, dtype), x.to(device, dtype)
-        ours, weights = tvmcast.load(HERE / f"{name}-{precision}.tvmcast"), dict(model.state_dict())
-        error = float((ours(weights, given).cpu() - expected).norm() / expected.norm())
-        runs = {
-            "tvmcast": functools.partial(ours, weights, given),
-            "eager": functools.partial(model, given),
-        }
-        if not options.no_torch_compile:
-            runs["torch.compile"] = functools.partial(torch.compile(model), given)
-        is_right = error <= LARGEST_ERROR[precision]
-        times = milliseconds(runs, options.rounds, device) if is_right else {}
-        results.append(
-            {
-                "name": name,
-                "precision": precision,
-                "error": error,
-                "is_right": is_right,
-                "ms": times,
-            }
-        )
-        figures = ", ".join(f"{engine} {value:.3f} ms" for engine, value in times.items())
-        print(
-            f"{name:13}{precision:9}{'ok' if is_right else 'WRONG':6}error {error:.1e}  {figures}"
-        )
-    document = {"hardware": hardware, "torch": torch.__version__, "cases": results}
-    options.output.write_text(json.dumps(document, indent=1))
-    sys.exit(not all(result["is_right"] for result in results))
+    options.small, options.device = json.loads((HERE / "kit.json").read_text())["small"], device
+    results: list[dict[str, Any]] = []
+    for name, precision in cases(options.small):
+        results.append(found := {"name": name, "precision": precision, "is_right": False, "ms": {}})
+        try:
+            measure(name, precision, options, found)
+        except Exception as error:
+            found["failure"] = f"{type(error).__name__}: {error}"[:2000]
+        print(found, flush=True)
+        document = {"hardware": hardware, "torch": torch.__version__, "cases": results}
+        options.output.write_text(json.dumps(document, indent=1))
+    sys.exit(not all(x["is_right"] and "failure" not in x for x in results))
 
 
 if __name__ == "__main__":

@@ -190,8 +190,7 @@ def _copy_to_gpu(target: GpuTensor, source: Tensor) -> None:
     if not is_on_gpu(source):
         memory.transfer(gpu, "upload", target.address(), address(source), nbytes)
     elif nbytes:
-        with gpu.in_use() as stream:
-            gpu.vendor.copy(target.address(), address(source), nbytes, stream)
+        memory.copy(gpu, target.address(), address(source), nbytes)
 
 
 def is_writable(values: Tensor) -> bool:

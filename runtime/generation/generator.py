@@ -12,7 +12,6 @@ import numpy as np
 from tvmcast.runtime.artifact.nesting import Record
 from tvmcast.runtime.core import capacity
 from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.profile import Profile
 from tvmcast.runtime.generation import audio, chat, prompts, results, speech
@@ -157,7 +156,7 @@ class Generator(Model):
         inputs = self._prompt(inputs, settings)
         if (is_text := bool(_texts(inputs))) and streamer is not None:
             raise ArgumentError("a streamer takes tokens; for text, use stream()")
-        in_library = results.to_torch if arrays.is_torch(inputs) else np.asarray
+        in_library = results.like(inputs)
         request, chosen = self._submit(inputs, settings)
         with request:
             answers = request.answers
@@ -225,7 +224,7 @@ class Generator(Model):
         split = prompts.split(self._batch(input_ids), None, self._generation)
         rows = (Row(x, [], placed) for x, placed in zip(split, self._placed(split, given)))
         logits = np.stack([self._scores(row.sequence(), for_each=True) for row in rows])
-        return Record(logits=results.to_torch(logits) if arrays.is_torch(input_ids) else logits)
+        return Record(logits=results.like(input_ids)(logits))
 
 
 def _is_text(inputs: object) -> bool:

@@ -25,8 +25,8 @@ def as_numpy(value: Any, name: str) -> np.ndarray:
             raise ArgumentError(f"argument '{name}': its rows differ in length") from None
     if arrays.is_torch(value):
         value = value.detach().float() if value.is_floating_point() else value
-    values = arrays.as_array(value, name).values
-    return values.numpy() if arrays.is_torch(values) else values
+    values = arrays.as_array(value, name, allows_gpu=True).values
+    return values.cpu().numpy() if arrays.is_torch(values) else arrays.on_host(values)
 
 
 def as_batch(inputs: Any, name: str, spec: TensorSpec) -> np.ndarray:

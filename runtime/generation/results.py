@@ -1,6 +1,7 @@
 """Gives finished answers the forms that transformers' `generate` returns."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,14 @@ from tvmcast.runtime.generation.answers import Answer
 from tvmcast.runtime.generation.settings import Settings
 
 
-def to_torch(values: Any) -> Any:
-    array = np.asarray(values)
-    return arrays.to_torch(Array(array, array.dtype.name))
+def like(given: object) -> Callable[[Any], Any]:
+    """Makes tensors on the device of one of PyTorch's, and otherwise NumPy arrays."""
+
+    def to_torch(values: Any) -> Any:
+        array = np.asarray(values)
+        return arrays.to_torch(Array(array, array.dtype.name)).to(given.device)  # type: ignore[attr-defined]
+
+    return to_torch if arrays.is_torch(given) else np.asarray
 
 
 def padded(answers: list[Answer], settings: Settings) -> list[list[int]]:

@@ -9,6 +9,7 @@ from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arrays import Tensor
 from tvmcast.runtime.execution.dispatch import Shapes
+from tvmcast.runtime.execution.gpu.tensor import GpuTensor
 from tvmcast.runtime.execution.interface import Interface
 from tvmcast.runtime.execution.model import Run, new_seed
 from tvmcast.runtime.execution.program import Instance
@@ -51,8 +52,12 @@ class Step:
         plan, like = instance.program.functions[self.name].plan, state.groups[0].block.values
         inputs = [*map(arrays.dense, given), *map(np.array, state.lengths(count))]
         seeds = [new_seed()] if self.interface.takes_seed else []
+        # Scores that are read on the host take no memory of the GPU's, and no wait of their own.
+        likes = {0: np.empty(0)} if isinstance(like, GpuTensor) else {}
         results = {
-            at: arrays.empty([evaluate(size, sizes) for size in spec.shape], spec.dtype, like)
+            at: arrays.empty(
+                [evaluate(n, sizes) for n in spec.shape], spec.dtype, likes.get(at, like)
+            )
             for at, spec in enumerate(plan.outputs)
             if at not in self._written
         }

@@ -1,9 +1,10 @@
 """Rewrites matmul and convolution as `tiled_product(a, b)` on views, which its kernel stages."""
 
+from dataclasses import replace
+
 from tvmcast.passes.codegen.gpu import spreading, tiling
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Graph, Node
-from tvmcast.passes.ir.indexing import stride
 from tvmcast.passes.transforms import codes, contraction, experts, prequantised
 from tvmcast.passes.transforms.codes import Codes
 from tvmcast.runtime.core.dtypes import HALVES
@@ -40,7 +41,9 @@ def _routed(operands: list[Node], columns: Size, ids: Node, **attrs: str) -> Nod
 
 def _along_depth(weight: Node) -> Node:
     """A weight in the layout that matrix units read fastest."""
-    return weight if stride(weight, 1) == 1 else ops.transposed(ops.copy(ops.transposed(weight)))
+    view = ops.transposed(ops.copy(ops.transposed(weight)))
+    # Otherwise the view is what would be stored.
+    return replace(view, attrs={**view.attrs, "at_run_time": True})
 
 
 def _product(a: Node, b: Node, is_weight: bool, interleaved: bool = False) -> Node:

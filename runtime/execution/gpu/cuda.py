@@ -61,6 +61,9 @@ class Cuda(Vendor):
         "new_event": ("cuEventCreate", TO(HANDLE), UINT),
         "record": ("cuEventRecord", HANDLE, HANDLE),
         "follow": ("cuStreamWaitEvent", HANDLE, HANDLE, UINT),
+        "query": ("cuEventQuery", HANDLE),
+        "wait_for_event": ("cuEventSynchronize", HANDLE),
+        "swap_capture_mode": ("cuThreadExchangeStreamCaptureMode", TO(INT)),
         "drop_event": ("cuEventDestroy_v2", HANDLE),
         "new_graph": ("cuGraphCreate", TO(HANDLE), UINT),
         "add_node": (
@@ -80,6 +83,8 @@ class Cuda(Vendor):
         "minor": ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR", 76),
         "mapped": ("CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP", 3),
         "untimed": ("CU_EVENT_DISABLE_TIMING", 2),
+        "relaxed": ("CU_STREAM_CAPTURE_MODE_RELAXED", 2),
+        "not ready": ("CUDA_ERROR_NOT_READY", 600),
         "not capturing": ("CU_STREAM_CAPTURE_STATUS_NONE", 0),
     }
     structures: ClassVar = {"CUDA_KERNEL_NODE_PARAMS_v2": _KernelNode}

@@ -5,14 +5,16 @@ import ctypes
 import functools
 import os
 import sys
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tvm_ffi
 
 from tvmcast.runtime.errors import TargetError
 from tvmcast.runtime.execution.gpu.cuda import Cuda
+from tvmcast.runtime.execution.gpu.garbage import Garbage, Release
 from tvmcast.runtime.execution.gpu.hip import Hip
 from tvmcast.runtime.execution.gpu.vendor import NO_GPU, SIZE, Vendor
 
@@ -36,7 +38,7 @@ class Gpu:
     def __init__(self, vendor: Vendor, index: int) -> None:
         self.vendor, self.kind, self.index = vendor, vendor.kind, index
         self.architecture, self._process = vendor.architecture(index), os.getpid()
-        self._garbage: list[Callable[[], object]] = []
+        self.garbage = Garbage(vendor)
 
     def __repr__(self) -> str:
         return f"{self.kind}:{self.index}"
@@ -52,7 +54,12 @@ class Gpu:
         if self._process != os.getpid():
             raise TargetError("a GPU cannot be used in a forked child; start it with 'spawn'")
         with self.vendor.using(self.index):
-            yield self.callers_stream()
+            # In the default mode, allocating or waiting here would break another thread's capture.
+            self.vendor.swap_capture_mode(mode := ctypes.c_int(self.vendor.constant("relaxed")))
+            try:
+                yield self.callers_stream()
+            finally:
+                self.vendor.swap_capture_mode(mode)
 
     def is_capturing(self, stream: int) -> bool:
         """The default stream cannot be captured."""
@@ -77,16 +84,19 @@ class Gpu:
     def release_with(self, owner: object, role: str, handle: int) -> None:
         """Gives a resource back once its owner has gone, and no kernel can be using it."""
         release = functools.partial(getattr(self.vendor, role), handle)
-        weakref.finalize(owner, self._release, release).atexit = False
+        weakref.finalize(owner, self.retire, release, role in ("free", "unload")).atexit = False
 
-    def _release(self, release: Callable[[], object]) -> None:
-        self._garbage.append(release)
-        with contextlib.suppress(TargetError, IndexError), self.in_use() as stream:
-            # Waiting would break the caller's capture.
-            while self._garbage and not self.is_capturing(stream):
-                release = self._garbage.pop()
-                self.vendor.wait_for_all()
-                release()
+    def retire(self, release: Release, waits: bool = False) -> None:
+        """Calls `release` after the work so far: now if it `waits`, or else at some later call."""
+        if self._process != os.getpid():
+            return
+        self.garbage.new.append(release)
+        try:
+            with self.in_use() as stream:
+                if not self.is_capturing(stream):
+                    self.garbage.collect(waits)
+        except TargetError as error:
+            warnings.warn(f"something on {self} was not released: {error}", stacklevel=1)
 
 
 class GpuAddress(int):

@@ -44,6 +44,8 @@ class _Properties(ctypes.Structure):
 
 class Hip(Vendor):
     kind, dlpack_type, most_threads = "rocm", 10, 2**32
+    # Each change of a node takes a new slot for its arguments, which only the graph's end frees.
+    most_updates = 64
     functions: ClassVar = {
         "version": ("hipRuntimeGetVersion", TO(INT)),
         "name_of_error": ("hipGetErrorName", INT),
@@ -69,6 +71,9 @@ class Hip(Vendor):
         "new_event": ("hipEventCreateWithFlags", TO(HANDLE), UINT),
         "record": ("hipEventRecord", HANDLE, HANDLE),
         "follow": ("hipStreamWaitEvent", HANDLE, HANDLE, UINT),
+        "query": ("hipEventQuery", HANDLE),
+        "wait_for_event": ("hipEventSynchronize", HANDLE),
+        "swap_capture_mode": ("hipThreadExchangeStreamCaptureMode", TO(INT)),
         "drop_event": ("hipEventDestroy", HANDLE),
         "new_graph": ("hipGraphCreate", TO(HANDLE), UINT),
         "add_node": (
@@ -93,6 +98,8 @@ class Hip(Vendor):
         ),
         "no device": ("hipErrorNoDevice", 100),
         "untimed": ("hipEventDisableTiming", 2),
+        "relaxed": ("hipStreamCaptureModeRelaxed", 2),
+        "not ready": ("hipErrorNotReady", 600),
         "not capturing": ("hipStreamCaptureStatusNone", 0),
     }
     structures: ClassVar = {"hipKernelNodeParams": _KernelNode, "hipDeviceProp_tR0600": _Properties}

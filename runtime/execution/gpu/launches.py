@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +42,19 @@ class _Launch(NamedTuple):
     call: int
 
 
+class _Graph:
+    """Launches that follow each other, ready to replay."""
+
+    def __init__(self, gpu: driver.Gpu, launches: Iterable[object]) -> None:
+        self.nodes, self.updates = list[int](), 0
+        gpu.release_with(self, "drop_graph", graph := gpu.vendor.made("new_graph", 0))
+        for launch in launches:
+            before = (HANDLE(self.nodes[-1]), 1) if self.nodes else (None, 0)
+            self.nodes.append(gpu.vendor.made("add_node", graph, *before, launch))
+        self.instance = gpu.vendor.made("instantiate", graph, 0)
+        gpu.release_with(self, "drop_instance", self.instance)
+
+
 class Launches:
     """A kernel takes the failure word's address, its call and repeat, and words of the table."""
 
@@ -69,8 +82,8 @@ class Launches:
         self._targets, self._sources, self._owners = np.array(places, np.intp).reshape(-1, 3).T
         self._pointers = self._words.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
         self._first_pointer, self._lock = self._pointers.ctypes.data, threading.Lock()
-        self._has_run, self._instance = False, 0
-        self._nodes: list[int] = []
+        self._has_run = False
+        self._graph: _Graph | None = None
         self._in_graph = np.zeros(len(places), np.int64)
 
     def _parameters(self, launch: _Launch) -> int:
@@ -90,37 +103,30 @@ class Launches:
         if timings is not None:
             timings += seconds.items()
 
-    def _build_graph(self) -> None:
-        vendor, gpu, nodes = self._vendor, self._module.gpu, list[int]()
-        gpu.release_with(self, "drop_graph", graph := vendor.made("new_graph", 0))
-        for launch in self._launches:
-            before = (HANDLE(nodes[-1]), 1) if nodes else (None, 0)
-            nodes.append(vendor.made("add_node", graph, *before, self._node(launch)))
-        self._nodes, self._instance = nodes, vendor.made("instantiate", graph, 0)
-        gpu.release_with(self, "drop_instance", self._instance)
-
     def _as_graph(self, stream: int, values: np.ndarray) -> None:
         """Launches all as one graph, after updating the nodes whose tensors have moved."""
-        if not self._instance:
-            self._build_graph()
-        else:
-            moved = self._owners[values != self._in_graph]
-            # If this is interrupted, the next call changes them all.
-            self._in_graph = np.full_like(values, -1)
-            for at in set(moved.tolist()):
+        moved = set(self._owners[values != self._in_graph].tolist())
+        # If this is interrupted, the next call changes them all.
+        self._in_graph = np.full_like(values, -1)
+        if not self._graph or (moved and self._graph.updates >= self._vendor.most_updates):
+            self._graph = None
+            self._graph = _Graph(self._module.gpu, map(self._node, self._launches))
+        elif moved:
+            self._graph.updates += 1
+            for at in moved:
                 node = self._node(self._launches[at])
-                self._vendor.change_node(self._instance, self._nodes[at], node)
+                self._vendor.change_node(self._graph.instance, self._graph.nodes[at], node)
         self._in_graph = values
-        self._vendor.replay(self._instance, stream)
+        self._vendor.replay(self._graph.instance, stream)
 
     def run(
-        self, table: Sequence[int], stream: int, is_captured: bool, timings: Timings | None
+        self, table: Sequence[int], stream: int, wants_graph: bool, timings: Timings | None
     ) -> None:
         """`table` is the plan's, followed by the address of the failure word."""
         values = np.array(table, np.int64)[self._sources]
         with self._lock:
             self._words[self._targets] = values
-            if self._has_run and self._launches and not is_captured and timings is None:
+            if self._has_run and self._launches and wants_graph and timings is None:
                 self._as_graph(stream, values)
             else:
                 self._one_by_one(stream, timings)

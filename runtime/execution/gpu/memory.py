@@ -48,6 +48,14 @@ def transfer(gpu: Gpu, role: str, target: int, source: int, nbytes: int) -> None
             gpu.vendor.wait(stream)
 
 
+def copy(gpu: Gpu, target: int, source: int, nbytes: int) -> None:
+    """Within the GPU, on the caller's stream. It does not wait."""
+    with gpu.in_use() as stream:
+        gpu.vendor.copy(target, source, nbytes, stream)
+        if not gpu.is_capturing(stream):
+            gpu.garbage.fence(stream)
+
+
 _idle: dict[tuple[Gpu, int], list[Block]] = defaultdict(list)
 """By stream, on which the next use of a block is ordered after the last."""
 

@@ -1,5 +1,6 @@
 """Runs a plan on a GPU."""
 
+import collections
 import ctypes
 import functools
 import weakref
@@ -16,7 +17,7 @@ from tvmcast.runtime.execution.gpu.launches import Launches, Module
 from tvmcast.runtime.execution.memory import lay_out
 from tvmcast.runtime.execution.plan import Plan, Timings
 
-_KEPT_SIZES = 64
+_KEPT_SIZES, _RECENT_CALLS = 64, 4
 
 
 class OnHost(Protocol):
@@ -81,6 +82,7 @@ class _Loaded:
         )
         sizes = (evaluate(spec.nbytes, {}) for spec in plan.constants)
         self.weights = [_uploaded(each, nbytes, gpu) for each, nbytes in zip(constants, sizes)]
+        self.recent = collections.deque[_Frame](maxlen=_RECENT_CALLS)
         self.deferred_word = checks.FailureWord(gpu)
 
 
@@ -117,6 +119,7 @@ class GpuRunner:
             reaches_host = not all(isinstance(addresses[at], GpuAddress) for at in self._used)
             if not is_captured:
                 checks.raise_earlier()
+                gpu.garbage.collect()
             elif self.plan.blocks:
                 raise TargetError("a model that branches or loops on values cannot be captured")
             elif reaches_host or gpu not in self._loaded or not driver.pytorch_on(gpu.kind):
@@ -130,7 +133,11 @@ class GpuRunner:
             word = self._loaded[gpu].deferred_word if defers else checks.this_threads_word(gpu)
             if defers and self._can_fail:
                 checks.watch(word, self._explain)
-            self._enqueue(word, stream, is_captured, sizes, addresses, timings)
+            try:
+                self._enqueue(word, stream, is_captured, sizes, addresses, timings)
+            finally:
+                if not is_captured:
+                    gpu.garbage.fence(stream)
             if reaches_host or (self._can_fail and not defers):
                 gpu.vendor.wait(stream)
                 if word.is_set:
@@ -147,6 +154,9 @@ class GpuRunner:
     ) -> None:
         gpu, loaded, inputs = word.gpu, self._loaded[word.gpu], len(self.plan.inputs)
         frame, vendor, places = loaded.frame(tuple(sizes.items())), gpu.vendor, list(addresses)
+        # A generator's sizes come again only in its next answer, which is too rarely for a graph.
+        is_warm = any(frame is each for each in loaded.recent)
+        loaded.recent.append(frame)
         is_there = [isinstance(address, GpuAddress) for address in addresses]
         staged = [
             at
@@ -163,8 +173,9 @@ class GpuRunner:
             slots = [block.address + offset for offset in frame.slots]
             table = [*frame.symbols, *places, *loaded.weights, *slots, word.address]
             holds = functools.partial(_holds, word, stream, table)
+            is_warm |= bool(self.plan.blocks)
             for number in self.plan.walk(holds) if self.plan.blocks else (0,):
-                frame.launches[number].run(table, stream, is_captured, timings)
+                frame.launches[number].run(table, stream, is_warm and not is_captured, timings)
             for at in staged:
                 if at >= inputs and (nbytes := frame.tensor_bytes[at]):
                     copy = vendor.copy if is_there[at] else vendor.download

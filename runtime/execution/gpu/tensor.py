@@ -1,6 +1,7 @@
 """A tensor on a GPU that needs no library: one that came by DLPack, or a result, state or cache."""
 
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -18,6 +19,10 @@ _NO_WAIT, _CUDA_DEFAULT_STREAM = -1, 1
 def gpu_of(value: Any) -> driver.Gpu | None:
     code, index = value.__dlpack_device__()
     return driver.gpus(_KINDS[code])[index] if code in _KINDS else None
+
+
+class _Loan:
+    """Lives for as long as any view of another library's tensor does."""
 
 
 class GpuTensor:
@@ -45,7 +50,13 @@ class GpuTensor:
         """Takes another library's tensor, for which the caller's stream then waits."""
         stream = gpu.callers_stream()
         named = stream or (_CUDA_DEFAULT_STREAM if gpu.kind == "cuda" else 0)
-        return cls(*dlpack.unpacked(value.__dlpack__(stream=named)), gpu, stream)
+        lent, dtype = dlpack.unpacked(value.__dlpack__(stream=named))
+        # Its library may reuse the memory as soon as it has it back, while our kernels are queued.
+        weakref.finalize(loan := _Loan(), gpu.retire, lambda: lent).atexit = False
+        strides = [step // lent.itemsize for step in lent.strides]
+        return cls(
+            dlpack.array_at(lent.ctypes.data, lent.shape, strides, dtype, loan), dtype, gpu, stream
+        )
 
     def data_ptr(self) -> int:
         return self._phantom.ctypes.data
@@ -77,7 +88,8 @@ class GpuTensor:
 
     def numpy(self) -> np.ndarray:
         """A copy on the host. bfloat16 comes as its bits."""
-        assert self.is_contiguous()
+        if not self.is_contiguous():
+            return np.stack([row.numpy() for row in self])
         result = np.empty(self.shape, self._phantom.dtype)
         memory.transfer(self.gpu, "download", result.ctypes.data, self.address(), result.nbytes)
         return result
@@ -100,8 +112,7 @@ class GpuTensor:
             for row, values in zip(target, source):
                 row[...] = values
         elif nbytes := target._phantom.nbytes:
-            with self.gpu.in_use() as stream:
-                self.gpu.vendor.copy(target.address(), source.address(), nbytes, stream)
+            memory.copy(self.gpu, target.address(), source.address(), nbytes)
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{list(self.shape)} on {self.gpu}>"

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import ctypes
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -26,6 +27,8 @@ class Vendor(abc.ABC):
     dlpack_type: ClassVar[int]
     most_threads: ClassVar[int]
     """In one launch."""
+    most_updates: ClassVar[float] = math.inf
+    """How many calls may change a graph's nodes before it is built again."""
     functions: ClassVar[Mapping[str, tuple[Any, ...]]]
     """By role, the symbol and the types of its parameters."""
     constants: ClassVar[Mapping[str, tuple[str, int]]]
@@ -99,6 +102,14 @@ class Vendor(abc.ABC):
 
         setattr(self, role, call)
         return call
+
+    def has_happened(self, event: int) -> bool:
+        if status := self.unchecked("query")(event):
+            # HIP keeps this too as the thread's last error, and naming it clears that.
+            name = self.error_name(status)
+            if status != self.constant("not ready"):
+                raise TargetError(f"an event failed with {name}")
+        return not status
 
     def made(self, role: str, *arguments: object) -> int:
         """Calls a function whose first parameter receives its result."""

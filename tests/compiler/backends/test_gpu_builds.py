@@ -149,3 +149,7 @@ def test_the_kit_runs(toolchain, tmp_path):
     assert str(tmp_path) in printed
     cases = json.loads((tmp_path / "kit" / "result.json").read_text())["cases"]
     assert len(cases) == 5 and all(case["is_right"] and case["ms"] for case in cases)
+    (tmp_path / "kit" / "encoder-float32.tvmcast").write_bytes(b"damaged")
+    assert subprocess.run(command, env=environment, capture_output=True).returncode == 1
+    first, *others = json.loads((tmp_path / "kit" / "result.json").read_text())["cases"]
+    assert "cannot load" in first["failure"] and all(case["ms"] for case in others) and others[3:]

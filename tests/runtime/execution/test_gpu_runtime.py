@@ -1,6 +1,10 @@
 """Calls on GPU tensors, through the CUDA layer and the HIP layer, as the emulator counts them."""
 
+import contextlib
 import copy
+import functools
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import emulator
@@ -9,7 +13,7 @@ import pytest
 import torch
 import transformers
 import tvm_ffi
-from checks import FIXTURES, SWEEP, assert_same, needs_emulator, slow
+from checks import FIXTURES, SWEEP, assert_same, needs_emulator
 from emulator import pytorch
 from emulator.pytorch import to_gpu
 from torch import nn, randn
@@ -90,6 +94,42 @@ def test_a_callers_capture_waits_for_nothing(lookup, stream):
         compiled(to_gpu(IDS))
 
 
+def test_warm_calls_on_new_tensors_take_no_more_and_more_memory(target, monkeypatch):
+    compiled = tvmcast.compile(torch.neg, (x := randn(3),), target=target)
+    pytorch.install(monkeypatch, target[:4])
+    held, given = [], to_gpu(x)
+    gc.collect()
+    with emulator.counting("graph_builds") as counted:
+        for _ in range(10_000):
+            result = compiled(given)
+            held.append([emulator.variable(name).value for name in ("argument_slots", "events")])
+    assert (np.max(held, 0) == np.max(held[:100], 0)).all() and torch.equal(result.cpu(), -x)
+    assert (
+        counted["graph_builds"] == 1 if target.startswith("cuda") else counted["graph_builds"] < 200
+    )
+
+
+@contextlib.contextmanager
+def emulated(name):
+    emulator.variable(name).value = 1
+    try:
+        yield
+    finally:
+        emulator.variable(name).value = 0
+
+
+@pytest.mark.filterwarnings("error:something on")
+def test_nothing_breaks_another_threads_capture(target):
+    model = nn.Sequential(nn.Embedding(5, 8), nn.LayerNorm(8)).eval().requires_grad_(False)
+    compiled, gpu = tvmcast.compile(model, (IDS,), target=target), driver.current(target[:4])
+    with emulated("other_captures"), emulator.counting("broken_captures") as counted:
+        for _ in range(3):
+            assert_same(compiled(IDS), model(IDS))
+        del compiled
+        gc.collect()
+    assert counted == {"broken_captures": 0} and not gpu.garbage
+
+
 def test_any_gpu_from_any_thread(lookup, stream, target):
     model, compiled = lookup
     with ThreadPoolExecutor(3) as pool:
@@ -163,6 +203,30 @@ def test_dlpack_in_bfloat16_follows_the_stream_rules(target, tmp_path):
     assert np.array_equal(loaded(Foreign(bits, "bfloat16", (1, 0))), -x.float())
 
 
+def test_a_dlpack_input_is_kept_until_its_kernels_have_run(target):
+    x, gpu = np.ones(9, "float32"), driver.current(target[:4])
+    compiled = tvmcast.compile(torch.neg, (torch.from_numpy(x),), target=target)
+    there = GpuTensor.uploaded(x, "float32", gpu)
+    given = Foreign(there._phantom[:], "float32", there.__dlpack_device__())
+    lent, results = weakref.ref(given.array), [compiled(there)]
+    gc.collect()
+    with emulated("is_busy"):
+        result, counted = costs(functools.partial(compiled, given))
+        del given
+        assert lent() is not None and "synchronisations" not in counted
+    assert emulator.install().hipGetLastError() == 0 or target.startswith("cuda")
+    results += [result, compiled(there)]
+    assert lent() is None and all(np.array_equal(each.numpy(), -x) for each in results)
+
+
+def test_a_constant_weight_is_stored_along_its_depth(target):
+    model, x = nn.Linear(48, 80, bias=False).eval().requires_grad_(False), randn(20, 48)
+    compiled = tvmcast.compile(model, (x,), target=target, precision="float16")
+    (stored,) = compiled._instance.program.functions["main"].plan.constants
+    assert stored.shape[-2:] == (80, 48)
+    assert_same(compiled(x).half(), model(x).half(), 2)
+
+
 # That check refuses tensor subclasses, which the stand-ins are.
 @torch._functorch.config.patch(check_custom_op_aliasing=False)
 def test_torch_compile_takes_gpu_tensors_where_they_are(target, monkeypatch):
@@ -182,9 +246,8 @@ def test_torch_compile_takes_gpu_tensors_where_they_are(target, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["float16", "int4"])
-@slow
 def test_generation_keeps_its_cache_on_the_gpu(target, precision):
-    if (precision, target) != ("int4", "rocm:gfx942") and not SWEEP:
+    if (precision, target) != ("float16", "rocm:gfx942") and not SWEEP:
         pytest.skip("`make sweep` runs it")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
@@ -193,13 +256,19 @@ def test_generation_keeps_its_cache_on_the_gpu(target, precision):
     model, prompt = transformers.LlamaForCausalLM(config).eval(), [[3, 9, 27, 1, 5, 8]]
     ours = tvmcast.compile(model, target=target, precision=precision)
     on_cpu = tvmcast.compile(model, precision=precision)
-    settings = {"max_new_tokens": 5, "eos_token_id": None}
+    settings = {"max_new_tokens": 7, "eos_token_id": None, "cache_prompt": False, "drafts": False}
     assert (
         ours.generate(prompt, **settings).tolist() == on_cpu.generate(prompt, **settings).tolist()
     )
     tokens = ours.stream(prompt[0], **settings)
     next(tokens)
-    assert costs(lambda: next(tokens))[1]["copied_bytes"] <= 8 + 4 * config.vocab_size
+    with emulator.counting("graph_builds") as built:
+        counted = costs(lambda: next(tokens))[1]
+    assert counted["copied_bytes"] <= 8 + 4 * config.vocab_size and counted["synchronisations"] == 1
+    assert "allocations" not in counted and not built["graph_builds"]
+    tokens.close()
+    there = GpuTensor.uploaded(np.array(prompt), "int64", driver.current(target[:4]))
+    assert ours.generate(there, **settings).tolist() == ours.generate(prompt, **settings).tolist()
 
 
 @pytest.mark.parametrize("is_current", [True, False], ids=["its own code", "rebuilt"])
@@ -217,6 +286,7 @@ def test_a_cache_grows_on_the_gpu(target):
     new = GpuTensor.uploaded(np.zeros((2, 9, 4), "float32"), "float32", gpu)
     new[:, :3] = old[:, 2:5]
     assert np.array_equal(new.numpy(), np.pad(values[:, 2:5], [(0, 0), (0, 6), (0, 0)]))
+    assert np.array_equal(old[:, 2:5].numpy(), values[:, 2:5])
 
 
 def test_failures_name_their_cause_and_leave_no_error_behind(target, monkeypatch):

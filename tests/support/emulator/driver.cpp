@@ -14,6 +14,11 @@ extern "C" {
 int64_t emulator_copied_bytes, emulator_launches, emulator_graph_launches, emulator_allocations;
 int64_t emulator_synchronisations, emulator_last_stream, emulator_last_gpu, emulator_waiting_stream;
 int64_t emulator_captured_stream = -1;
+// Whether another thread is capturing, in the default mode, and how many calls would have broken that.
+int64_t emulator_other_captures, emulator_broken_captures;
+// While this is set, no event has happened until something waits.
+int64_t emulator_is_busy;
+int64_t emulator_graph_builds, emulator_argument_slots, emulator_events;
 }
 
 namespace {
@@ -29,18 +34,24 @@ struct Node {
   unsigned blocks, threads;
   std::vector<int64_t> values;
 };
-using Graph = std::vector<Node>;
+struct Graph : std::vector<Node> {
+  // HIP takes one for each node of an instance and for each change, and frees them with the instance.
+  int64_t slots = 0;
+};
 
 std::recursive_mutex one_at_a_time;
 std::map<char *, Allocation> allocations;
 // The calling thread's GPUs, the current one last.
 thread_local std::vector<int> chosen;
-thread_local int hip_error;
+thread_local int hip_error, capture_mode;
+constexpr int kRelaxed = 2, kNotReady = 600;
 #define ENTER                                \
   std::lock_guard lock(one_at_a_time);       \
   if (chosen.empty()) return kNoContext
-#define ENTER_OUTSIDE_CAPTURE \
-  ENTER;                      \
+#define ENTER_OUTSIDE_CAPTURE                              \
+  ENTER;                                                   \
+  if (emulator_other_captures && capture_mode != kRelaxed) \
+    return emulator_broken_captures++, kBreaksCapture;     \
   if (emulator_captured_stream >= 0) return kBreaksCapture
 
 int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
@@ -130,8 +141,11 @@ int add_node(size_t *handle, Graph *graph, size_t *before, size_t count, Node no
 
 int change_node(Graph *graph, size_t handle, Node node) { return graph->at(handle - 1) = node, kOk; }
 int new_graph(Graph **graph, unsigned) { return *graph = new Graph, kOk; }
-int instantiate(Graph **instance, Graph *graph, uint64_t) { return *instance = new Graph(*graph), kOk; }
-int drop_graph(Graph *graph) { return delete graph, kOk; }
+int take_slots(Graph *graph, int64_t count) { return graph->slots += count, emulator_argument_slots += count, kOk; }
+int instantiate(Graph **instance, Graph *graph, uint64_t) {
+  return emulator_graph_builds++, take_slots(*instance = new Graph(*graph), graph->size());
+}
+int drop_graph(Graph *graph) { return emulator_argument_slots -= graph->slots, delete graph, kOk; }
 
 int replay(Graph *graph, int64_t stream) {
   ENTER_OUTSIDE_CAPTURE;
@@ -175,7 +189,17 @@ int copy(void *to, const void *from, size_t bytes, void *) {
 
 int synchronise() {
   ENTER_OUTSIDE_CAPTURE;
-  return emulator_synchronisations++, kOk;
+  return emulator_is_busy = 0, emulator_synchronisations++, kOk;
+}
+
+// This one conflicts with a capture in any mode.
+int synchronise_all() { return emulator_other_captures ? emulator_broken_captures++, kBreaksCapture : synchronise(); }
+int swap_capture_mode(int *mode) { return std::swap(*mode, capture_mode), kOk; }
+int new_event(intptr_t *event, unsigned) { return emulator_events++, *event = 1, kOk; }
+int drop_event(void *) { return emulator_events--, kOk; }
+int query(void *) {
+  ENTER_OUTSIDE_CAPTURE;
+  return emulator_is_busy ? kNotReady : kOk;
 }
 
 int capture_status(int64_t stream, int *status) { return *status = stream == emulator_captured_stream, kOk; }
@@ -221,7 +245,10 @@ int hip_gpu() { return chosen.empty() ? 0 : chosen.back(); }
 extern "C" {
 EXPORT(cuInit, nothing)
 BOTH(cuDeviceGetCount, hipGetDeviceCount, count)
-BOTH(cuCtxSynchronize, hipDeviceSynchronize, synchronise)
+BOTH(cuCtxSynchronize, hipDeviceSynchronize, synchronise_all)
+BOTH(cuEventSynchronize, hipEventSynchronize, synchronise)
+BOTH(cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, swap_capture_mode)
+EXPORT(cuEventQuery, query)
 BOTH(cuStreamSynchronize, hipStreamSynchronize, synchronise)
 BOTH(cuModuleLoadData, hipModuleLoadData, load)
 BOTH(cuModuleUnload, hipModuleUnload, nothing)
@@ -234,10 +261,10 @@ BOTH(cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync, copy<true, false>)
 BOTH(cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync, copy<false, true>)
 BOTH(cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync, copy<true, true>)
 BOTH(cuStreamIsCapturing, hipStreamIsCapturing, capture_status)
-BOTH(cuEventCreate, hipEventCreateWithFlags, nothing)
+BOTH(cuEventCreate, hipEventCreateWithFlags, new_event)
 BOTH(cuEventRecord, hipEventRecord, nothing)
 BOTH(cuStreamWaitEvent, hipStreamWaitEvent, follow)
-BOTH(cuEventDestroy_v2, hipEventDestroy, nothing)
+BOTH(cuEventDestroy_v2, hipEventDestroy, drop_event)
 BOTH(cuGraphCreate, hipGraphCreate, new_graph)
 BOTH(cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags, instantiate)
 BOTH(cuGraphLaunch, hipGraphLaunch, replay)
@@ -246,7 +273,6 @@ BOTH(cuGraphExecDestroy, hipGraphExecDestroy, drop_graph)
 EXPORT(cuGraphAddKernelNode_v2, add<CudaNode>)
 EXPORT(hipGraphAddKernelNode, add<HipNode>)
 EXPORT(cuGraphExecKernelNodeSetParams_v2, change<CudaNode>)
-EXPORT(hipGraphExecKernelNodeSetParams, change<HipNode>)
 
 int cuMemAlloc_v2(char **pointer, size_t bytes) { return allocate(pointer, bytes); }
 int cuDriverGetVersion(int *version) { return *version = setting("EMULATOR_OLD_DRIVER", 0) ? 12040 : 13000, kOk; }
@@ -258,6 +284,10 @@ int cuCtxPushCurrent_v2(intptr_t context) { return chosen.push_back(context - 1)
 int cuCtxPopCurrent_v2(void *) { return chosen.pop_back(), kOk; }
 
 int hipMalloc(char **pointer, size_t bytes) { return with_hip(allocate(pointer, bytes)); }
+int hipEventQuery(void *event) { return with_hip(query(event)); }
+int hipGraphExecKernelNodeSetParams(Graph *graph, size_t handle, HipNode *node) {
+  return take_slots(graph, 1), change(graph, handle, node);
+}
 int hipRuntimeGetVersion(int *version) { return *version = 60342134, kOk; }
 const char *hipGetErrorName(int) { return "an error of the emulator"; }
 int hipGetLastError() { return std::exchange(hip_error, kOk); }
