@@ -40,7 +40,7 @@ def peak_flops() -> float:
             memory.store(place, chain.get())
     function = tirx.PrimFunc([address], code.scopes[0].body()).with_attr("global_symbol", "peak")
     module = llvm.llvm_module([function], target.tvm_target)
-    seconds = _best_seconds(lambda: threads.run(module["peak"], values.data_ptr(), True))
+    seconds = _best_seconds(lambda: threads.run(module["peak"], values.data_ptr(), [0], _TASKS))
     return 2 * values.numel() * _STEPS / seconds
 
 

@@ -1,5 +1,6 @@
 """Rounds a model's weights layer by layer, by what its samples give each layer."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -111,6 +112,13 @@ def _turns(
         progress.advance(sum(x.size for x in matrices.values()))
 
 
+@contextlib.contextmanager
+def _plainly() -> Iterator[None]:
+    """Sets aside the caller's modes, as kernels read PyTorch's results as float32 on the host."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        yield
+
+
 def _moments(matrix: _Matrix, inputs: _Inputs) -> torch.Tensor:
     """Empties `inputs` as it goes."""
     return moments_of((inputs.pop()[0] for _ in range(len(inputs))), matrix.depth)
@@ -134,7 +142,7 @@ def _round(key: str, matrix: _Matrix, feedbacks: Iterable[Feedback], store: Roun
             store.add(f"{key}_{name}", torch.cat([x[name] for x in strips]).numpy())
 
 
-@torch.no_grad()
+@_plainly()
 def calibrate(
     sources: Sequence[Source], store: RoundedWeights, progress: Progress
 ) -> RoundedWeights:
@@ -160,7 +168,7 @@ def calibrate(
     return store
 
 
-@torch.no_grad()
+@_plainly()
 def summarised(sources: Sequence[Source], progress: Progress) -> dict[str, str]:
     """A policy's `moments`."""
     found: dict[str, str] = {}

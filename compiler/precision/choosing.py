@@ -73,7 +73,12 @@ def rounding_for(
         from tvmcast.compiler.frontends.transformers import sentences
 
         with sentences.called_on(model, given) as (chain, calls):
-            return _calibrated(chain, calls, policy, progress)
+            chosen, rounded = _calibrated(chain, calls, policy, progress)
+        assert chosen
+        # Under `optimize` the same layers have no chain around them.
+        added = dict(chosen.overrides[len(policy.overrides) :])
+        reasons = {f"*{name.removeprefix('model.')}": chosen.reasons[name] for name in added}
+        return Rounding(policy._promoting(reasons, "int8"), rounded)
     if found := language_model_in(model):
         return _for_language_model(model, *found, policy, given, progress, processor, generator)
     return _calibrated(model, given, policy, progress) if has_samples else Rounding(policy)

@@ -28,10 +28,10 @@ _BAND, _BLOCK, _STRIP, _WIDEST_VECTOR = 1024, 256, 4096, 16
 
 def moments_of(batches: Iterable[torch.Tensor], depth: int) -> torch.Tensor:
     """The second moments of rows, damped the more, the fewer rows there are."""
-    total, count, typical = torch.zeros(depth, depth), 0, 0.0
+    total, count, typical = torch.zeros(depth, depth, dtype=torch.float32), 0, 0.0
     for rows in batches:
         squares = rows.square().mean(1)
-        if (is_usable := (squares > 0) & (squares < 1e25)).any():
+        if (is_usable := (squares > 1e-25) & (squares < 1e25)).any():
             rows, squares = rows[is_usable], squares[is_usable]
             median = float(squares.median())
             rows *= (_HEAVIEST_ROW * median / squares).clamp(max=1).sqrt()[:, None]
@@ -68,21 +68,22 @@ def feedback_for(moments: torch.Tensor, block: int) -> Feedback:
     for band in (*moments.split(_BAND), *moments.T.split(_BAND)) if block > 1 else ():
         band.copy_(*_rotation(len(moments), block)([band.contiguous()], {"rows": len(band)}))
     if padding := -len(moments) % GROUP:
-        moments = torch.block_diag(moments, torch.eye(padding) * moments.diagonal().min())
+        moments = torch.block_diag(moments, moments.diagonal().min().expand(padding).diag())
     pairs = moments.diagonal().log().view(-1, GROUP // 2, 2).sum(2)
     groups = pairs.sum(1).argsort(stable=True)
     firsts = groups[:, None] * GROUP + 2 * pairs[groups].argsort(stable=True)
     order = torch.stack([firsts, firsts + 1], 2).flatten()
     torch.index_select(factor := moments[order], 1, order, out=moments)
     # The transposes are in LAPACK's layout, so nothing is copied.
-    while torch.linalg.cholesky_ex(moments.T, out=(factor.T, torch.empty((), dtype=torch.int32)))[
-        1
-    ]:
-        moments.diagonal().add_(moments.diagonal().mean() * _DAMPING)
+    failure = torch.empty((), dtype=torch.int32)
+    torch.linalg.cholesky_ex(moments.T, out=(factor.T, failure))
+    if failure:
+        # float32 has too few digits for them, so each column is rounded by itself.
+        factor = torch.eye(len(moments), dtype=torch.float32)
     between, importance = factor.T, factor.diagonal().clone()
     between /= importance
     blocks = between.unfold(0, GROUP, GROUP).unfold(1, GROUP, GROUP).diagonal().permute(2, 0, 1)
-    inverses = torch.linalg.solve_triangular(blocks, torch.eye(GROUP), upper=False)
+    inverses = torch.linalg.solve_triangular(blocks, torch.eye(GROUP).to(blocks), upper=False)
     for columns, inverse in zip(between.split(GROUP, 1), inverses):
         columns.copy_(columns @ inverse)
     within = (-inverses.mT).contiguous()
@@ -102,7 +103,10 @@ def _in_order(values: torch.Tensor, feedback: Feedback, tier: str) -> list[torch
     """From [depth, outputs] to such codes, and [group, 2, outputs] steps and offsets."""
     (depth, outputs), between = values.shape, feedback.between
     codes, errors = torch.empty_like(values), torch.empty_like(values)
-    grids, sizes = torch.empty(depth // GROUP, 2, outputs), {"vectors": outputs // _WIDEST_VECTOR}
+    grids, sizes = (
+        values.new_empty(depth // GROUP, 2, outputs),
+        {"vectors": outputs // _WIDEST_VECTOR},
+    )
     for first in reversed(range(0, depth, _BLOCK)):
         stop = min(first + _BLOCK, depth)
         wanted = torch.addmm(values[first:stop], between[stop:, first:stop].T, errors[stop:])
@@ -124,9 +128,8 @@ def _strip(values: torch.Tensor, feedback: Feedback, tier: str) -> dict[str, tor
     if tier == "int8":
         return parts | {"words": codes.to(torch.int8).T}
     step, offset = grids[:, :1], grids[:, 1:]
-    low, high = (
-        ((codes.view(-1, GROUP, outputs) + offset) / step).view(-1, 2, QUAD, outputs).unbind(1)
-    )
+    nibbles = (codes.view(-1, GROUP, outputs) + offset) / step
+    low, high = nibbles.view(-1, 2, QUAD, outputs).unbind(1)
     words = torch.add(low, high, alpha=16).to(torch.uint8).view(-1, outputs)
     return parts | {"words": words.T, "steps": (step + 256 * offset)[:, 0].short().T}
 

@@ -98,7 +98,7 @@ def _operands(traced: Traced, sample: Sample) -> Operands:
     sizes = interface.constraints.check([x.shape for x in given])
     inputs = list(map(arrays.as_array, given, traced.arguments.names))
     state = (dense_on_host(stored.tensor) for stored in traced.state.values())
-    seed = [torch.tensor(0)] * interface.takes_seed
+    seed = [torch.tensor(0, device="cpu")] * interface.takes_seed
     return [*replace(interface, layouts=(), writes={}).memory(inputs, sizes), *state, *seed], sizes
 
 

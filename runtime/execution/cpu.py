@@ -125,9 +125,10 @@ class CpuRunner:
         frame.place(arena.addresses[0], addresses)
         try:
             table, plan = ctypes.addressof(frame.table), self._plan
+            most_chunks = plan.most_chunks if plan.parallel else 1
             # Python takes the jumps, so Ctrl-C can end a loop.
             for block in plan.walk(frame.holds) if plan.blocks else (0,):
-                threads.run(frame.functions[block], table, frame.words, plan)
+                threads.run(frame.functions[block], table, frame.words, most_chunks)
         except (IndexError, ValueError, AssertionError) as error:
             if not (overflow := self._plan.overflow(frame.words[_FAILURE])):
                 origin = self._plan.origins[frame.words[_FAILURE]]

@@ -21,7 +21,6 @@ import tvm_ffi
 
 from tvmcast.runtime.core.cores import default_threads, within_quota
 from tvmcast.runtime.errors import ArgumentError
-from tvmcast.runtime.execution.plan import Plan
 
 MOST_THREADS = 4096
 _CHUNKS_PER_THREAD = 16
@@ -178,9 +177,9 @@ os.register_at_fork(after_in_child=_start_afresh)
 atexit.register(lambda: _pool.close())
 
 
-def run(function: tvm_ffi.Function, table: int, head: Any, plan: Plan) -> None:
+def run(function: tvm_ffi.Function, table: int, head: Any, most_chunks: int) -> None:
     """Calls `function(table)`. `head[0]` is the word that tells its loops how they are cut."""
-    if plan.parallel:
-        _pool.run(function, table, head, plan.most_chunks)
+    if most_chunks > 1:
+        _pool.run(function, table, head, most_chunks)
     else:
         _native["run"](_solo.address, 0, 0, function, table)

@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -267,3 +268,6 @@ def test_texts_calibrate_an_embedder(bert):
     )
     errors = [np.linalg.norm(x - model.encode(TEXTS)) for x in (quick, calibrated)]
     assert errors[1] < 0.8 * errors[0]
+    with warnings.catch_warnings(action="error", category=tvmcast.PolicyWarning):
+        optimised = tvmcast.optimize(model, "int4", TEXTS * 4).encode(TEXTS)
+    assert np.median(abs(optimised - calibrated)) < 1e-5

@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 
+import image_models
 import pytest
 import torch
 import transformers
@@ -116,6 +117,25 @@ def test_each_entrance_gives_the_same_bits_again_and_again():
     assert relative_error(first, model(x)) < 0.6 * relative_error(quick(x), model(x))
 
 
+def test_the_callers_default_dtype_and_autocast_change_no_code():
+    model, x, samples = mlp()
+    expected = tvmcast.compile(model, (x,), precision="int4", calibration=samples)(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        compiled = tvmcast.compile(model, (x,), precision="int4", calibration=samples)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(compiled(x), expected)
+    with torch.autocast("cpu"):
+        optimised = tvmcast.optimize(copy.deepcopy(model), "int4", samples)
+    assert relative_error(optimised(x), model(x)) < 1.2 * relative_error(expected, model(x))
+
+
+def test_moments_that_float32_cannot_factor_feed_nothing_forward():
+    within = feedback.feedback_for(torch.ones(32, 32), 1).within
+    assert torch.equal(within[0], torch.eye(32))
+
+
 def test_the_codes_survive_files_and_copies_and_serve_a_gpu(tmp_path, schedule_for):
     model, x, samples = mlp()
     compiled = tvmcast.compile(model, (x,), precision="int4", calibration=samples)
@@ -182,7 +202,7 @@ def test_shared_layers_branches_state_and_samples_of_any_size():
     assert calibrated < 0.6 * quick and model.calls == 2
 
 
-@pytest.mark.parametrize("odd", [0.0, 1e-30, 1e30, math.nan, math.inf])
+@pytest.mark.parametrize("odd", [0.0, 1e-30, 1e-22, 1e30, math.nan, math.inf])
 def test_useless_samples_do_no_harm(odd):
     model, x, _ = mlp()
     quick, calibrated = errors(model[:1].eval(), x, [torch.full_like(x, odd)])
@@ -315,3 +335,18 @@ def test_a_chat_model_takes_texts_and_chats(download):
     samples = ["Paris is the capital of France. " * 9, [{"role": "user", "content": "Hello"}]]
     chat = tvmcast.compile(model, precision="int4", calibration=samples)
     assert "Paris" in chat.generate("The capital of France is", max_new_tokens=8)
+
+
+@slow
+@pytest.mark.filterwarnings("error::tvmcast.PolicyWarning")
+@pytest.mark.parametrize("kind", ["hybrid", "images"])
+def test_other_language_models_write_samples_too(kind):
+    if kind == "images":
+        model = image_models.seeded(next(iter(image_models.FAMILIES)))
+    else:
+        model = seeded(transformers.Lfm2Config(**CAUSAL, layer_types=["conv", "full_attention"]))
+    generator, ids = tvmcast.compile(model, precision="int4"), torch.randint(3, 50, (1, 20))
+    for stages in map(generator._stages.get, ("main", "token")):
+        names = [x.attrs["name"] for x in stages.functions("optimized")["prepare"].params]
+        assert sum(name.endswith("_words") for name in names) >= 10
+    assert relative_error(generator(ids).logits, model(input_ids=ids).logits) < 0.6

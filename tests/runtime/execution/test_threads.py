@@ -5,12 +5,14 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import limits
 import pytest
 import torch
 from checks import FIXTURES, assert_same, run_script
 from torch import nn, randn
 
 import tvmcast
+from tvmcast.compiler.backends import support
 from tvmcast.runtime.core import cores
 from tvmcast.runtime.execution import threads
 
@@ -56,6 +58,7 @@ def test_without_pytorch_the_count_is_of_physical_cores(variable, count, tmp_pat
 @pytest.fixture
 def teams(monkeypatch):
     """The threads and the chunks of each call, with 64 threads to share."""
+    support.install_thread_pool()
     seen, run = [], threads._native["run"]
 
     def noting(address, *args):
@@ -83,6 +86,12 @@ def test_callers_that_overlap_share_the_threads(pair, teams):
 def test_a_stored_artifacts_kernels_get_the_chunks_that_they_have():
     plan = tvmcast.load(FIXTURES / "v2.tvmcast")._instance.program.functions["main"].plan
     assert plan.most_chunks == 256
+
+
+def test_the_benchmarks_own_kernel_runs_on_a_team(teams, monkeypatch):
+    monkeypatch.setattr(limits, "_STEPS", 100)
+    limits.peak_flops()
+    assert set(teams) == {(64, 256)}
 
 
 @pytest.mark.parametrize("count", [2, 12])
