@@ -77,6 +77,7 @@ def main() -> None:
     default = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "llama-7b"]
     parser.add_argument("models", nargs="*", default=default, help=f"names, or {list(SEEDED)}")
     parser.add_argument("--precision", default="int4")
+    parser.add_argument("--calibrate", action="store_true")
     parser.add_argument("--layers", type=int, help="for a seeded model")
     parser.add_argument("--folder", type=Path, default=Path("build/checkpoints"))
     options = parser.parse_args()
@@ -92,6 +93,7 @@ def main() -> None:
             artifact, start = Path(scratch, "model.tvmcast"), time.perf_counter()
             command = [str(Path(sys.executable).with_name("tvmcast")), "compile", str(source)]
             command += ["--precision", options.precision, "--output", str(artifact)]
+            command += ["--quick"] * (not options.calibrate)
             peak = peak_of(command, {**os.environ, "TVMCAST_CACHE_DIR": f"{scratch}/cache"})
             size, seconds = artifact.stat().st_size, time.perf_counter() - start
         print(
