@@ -98,6 +98,7 @@ notebooks: build/opencl
 
 gpu-code: build/cuobjdump
 	$(BIN)/python benchmarks/gpu_code.py $(ARGS)
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/gpu_token.py
 
 gpu-kit: .venv/dev
 	rm -rf build/gpu-kit

@@ -11,9 +11,8 @@ import tvm
 
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.backends import targets
-from tvmcast.compiler.backends.cpu import CpuTarget
 from tvmcast.compiler.backends.target import Target
-from tvmcast.compiler.build import build, require_call, trace, warn_if_training
+from tvmcast.compiler.build import build, copy_on_host, require_call, trace, warn_if_training
 from tvmcast.compiler.frontends.torch.capture.tracing import AnyModel, Traced
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
 from tvmcast.compiler.frontends.transformers import is_pretrained, is_sentence_model
@@ -133,5 +132,12 @@ def compile(
         from tvmcast.huggingface.compiling import compile_pretrained
 
         warn_if_training(model, stacklevel=3)
-        is_for_cpu = isinstance(hardware, CpuTarget)
-        return compile_pretrained(model, processor, policy, settle, built, is_for_cpu, progress)
+        return compile_pretrained(
+            copy_on_host(cast(Any, model)),
+            processor,
+            policy,
+            settle,
+            built,
+            hardware.family,
+            progress,
+        )

@@ -4,10 +4,9 @@ from typing import TypeVar
 
 import torch
 
-from tvmcast.compiler.backends.cpu import host
 from tvmcast.compiler.frontends.torch.policies import PrecisionLike, policy_for
 from tvmcast.compiler.frontends.transformers import is_pretrained
-from tvmcast.compiler.jit import writes
+from tvmcast.compiler.jit import placing, writes
 from tvmcast.compiler.precision.choosing import Calibration, rounding_for
 from tvmcast.compiler.progress import Progress
 from tvmcast.optimizing.forward import Forward
@@ -27,7 +26,7 @@ def _has_products(module: torch.nn.Module) -> bool:
 def optimize(
     model: Module, precision: PrecisionLike = "float32", calibration: Calibration = None
 ) -> Module:
-    """Makes `model` compile its `forward` for this CPU as it is called, and returns it.
+    """Makes `model` compile its `forward` for its CPU or GPU as it is called, and returns it.
 
     It follows later changes to the model. In training mode, and for a call that needs
     gradients, PyTorch runs it.
@@ -44,8 +43,9 @@ def optimize(
         )
     if isinstance(model, torch.jit.ScriptModule):
         raise ArgumentError("model: TorchScript cannot be traced; pass the Module it was made from")
+    target = placing.usual_target(model.parameters())
     with Progress() as progress:
-        rounding = rounding_for(model, policy_for(precision, host()), calibration, progress)
+        rounding = rounding_for(model, policy_for(precision, target), calibration, progress)
     writes.own_memory((*model.parameters(), *model.buffers()))
     scratch = Scratch()
     encoders = (x for x in model.modules() if is_pretrained(x) and hasattr(x, "get_image_features"))

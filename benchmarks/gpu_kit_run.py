@@ -1,99 +1,38 @@
 """Checks tvmcast's prebuilt CUDA kernels on this machine's GPU, and times them beside PyTorch.
 
-It needs only PyTorch and NumPy, on Python 3.11 or 3.12. The weights are seeded, and are inputs.
+It needs only PyTorch and NumPy, on Python 3.11 or 3.12.
 """
 
 import argparse
 import copy
 import functools
-import itertools
+import gzip
 import json
+import multiprocessing
 import os
+import shutil
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
+import gpu_kit_models as models
+import numpy as np
 import torch
-from torch import nn
 
 HERE = Path(__file__).resolve().parent
-LARGEST_ERROR = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
-
-
-def encoder(small: bool) -> tuple[nn.Module, torch.Tensor]:
-    width, depth, shape = (24, 1, (2, 9)) if small else (768, 4, (8, 128))
-    layers = (
-        nn.TransformerEncoderLayer(width, 12, 4 * width, activation="gelu", batch_first=True)
-        for _ in range(depth)
-    )
-    return nn.Sequential(*layers), torch.randn(*shape, width)
-
-
-def convolutions(small: bool) -> tuple[nn.Module, torch.Tensor]:
-    widths, shape = ((3, 9), (2, 3, 9, 9)) if small else ((3, 64, 128, 256, 512), (8, 3, 224, 224))
-    layers = [
-        layer
-        for inputs, outputs in zip(widths, widths[1:])  # noqa: RUF007
-        for layer in (
-            nn.Conv2d(inputs, outputs, 3, padding=1),
-            nn.BatchNorm2d(outputs),
-            nn.ReLU(),
-            nn.MaxPool2d(2),
-        )
-    ]
-    return nn.Sequential(*layers), torch.randn(shape)
-
-
-def matmul(small: bool) -> tuple[nn.Module, torch.Tensor]:
-    """Eager's is cuBLAS."""
-    size = 24 if small else 4096
-    return nn.Linear(size, size, bias=False), torch.randn(size, size)
-
-
-class Attention(nn.Module):
-    """On [query, key or value, batch, length, heads, features]."""
-
-    def __init__(self, queries: int | None) -> None:
-        super().__init__()
-        self.queries = queries
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        query, key, value = x.transpose(2, 3).unbind()
-        query, is_causal = query[:, :, : self.queries], self.queries is None
-        mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
-        return mixed.transpose(1, 2)
-
-
-def attention(small: bool) -> tuple[nn.Module, torch.Tensor]:
-    return Attention(None), torch.randn((3, 1, 9, 2, 8) if small else (3, 4, 2048, 16, 128))
-
-
-def token_step(small: bool) -> tuple[nn.Module, torch.Tensor]:
-    """One query over a cache, and then a feed-forward block."""
-    length, heads, features = (9, 2, 8) if small else (2048, 32, 64)
-    width = heads * features
-    block = nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width)
-    model = nn.Sequential(Attention(1), nn.Flatten(2), *block)
-    return model, torch.randn(3, 1, length, heads, features)
-
-
-MODELS = {x.__name__: x for x in (encoder, convolutions, matmul, attention, token_step)}
-
-
-def cases(small: bool) -> list[tuple[str, str]]:
-    """Each model in each precision, or if `small` in one."""
-    if small:
-        return list(zip(MODELS, itertools.cycle(LARGEST_ERROR)))
-    return list(itertools.product(MODELS, LARGEST_ERROR))
-
-
-def seeded(name: str, small: bool) -> tuple[nn.Module, torch.Tensor]:
-    torch.manual_seed(0)
-    model, x = MODELS[name](small)
-    return model.eval(), x
+LARGEST_ERROR = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2, "int8": 3e-2, "int4": 3e-2}
+"""Against eager, and in an integer tier against the same codes on the CPU."""
+PROMPT = [[3, 9, 27, 1, 5, 8, 40, 2, 7, 11, 4, 30]]
+SETTINGS = {"eos_token_id": None, "cache_prompt": False, "drafts": False}
+_SANITIZER_SECONDS = 120
+Found = dict[str, Any]
 
 
 def milliseconds(
@@ -111,7 +50,7 @@ def milliseconds(
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def captured(run: Callable[[], object]) -> Callable[[], object]:
+def captured(run: Callable[[], Any]) -> Callable[[], Any]:
     """As a CUDA graph, which spares it Python and the launches."""
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         stream.wait_stream(torch.cuda.default_stream())
@@ -119,28 +58,56 @@ def captured(run: Callable[[], object]) -> Callable[[], object]:
             run()
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        run()
-    return graph.replay
+        result = run()
+    return lambda: (graph.replay(), result)[1]
 
 
-def measure(name: str, precision: str, options: argparse.Namespace, found: dict[str, Any]) -> None:
-    """Fills `found` as it goes, so that an error loses only what comes after it."""
+def load(found: Found) -> Any:
     import tvmcast
 
-    (reference, x), dtype = seeded(name, options.small), getattr(torch, precision)
-    expected, device = reference(x), options.device
-    model, given = copy.deepcopy(reference).to(device, dtype), x.to(device, dtype)
-    ours, weights = tvmcast.load(HERE / f"{name}-{precision}.tvmcast"), dict(model.state_dict())
-    # The second call is a graph's, and the third a replay.
-    results = [ours(weights, given).cpu() for _ in range(3)]
-    error = float(torch.stack([(y - expected).norm() for y in results]).max() / expected.norm())
-    found |= {"error": error, "is_right": error <= LARGEST_ERROR[precision]}
-    if not found["is_right"]:
-        return
+    with tempfile.NamedTemporaryFile() as file:
+        packed = HERE / f"{found['name']}-{found['precision']}.tvmcast.gz"
+        Path(file.name).write_bytes(gzip.decompress(packed.read_bytes()))
+        return tvmcast.load(file.name)
+
+
+def saved(found: Found) -> torch.Tensor:
+    """What the CPU gave when the kit was made."""
+    return torch.from_numpy(np.load(HERE / f"{found['name']}-{found['precision']}.npy")).float()
+
+
+def check(found: Found, results: list[torch.Tensor], expected: torch.Tensor) -> bool:
+    errors = [(y.cpu() - expected).norm() / expected.norm() for y in results]
+    found["error"] = float(torch.stack([*errors, torch.tensor(found.get("error", 0.0))]).max())
+    found["is_right"] = found["error"] <= LARGEST_ERROR[found["precision"]]
+    return found["is_right"]
+
+
+def refuses_a_bad_index(ours: Any, ids: torch.Tensor) -> bool:
+    try:
+        ours(ids + 10**9)
+    except IndexError:
+        return True
+    return False
+
+
+def measure_model(found: Found, options: argparse.Namespace) -> None:
+    (reference, x), device = models.seeded(found["name"], options.small), options.device
+    has_codes, ours = "int" in found["precision"], load(found)
+    dtype = torch.float16 if has_codes else getattr(torch, found["precision"])
+    expected = saved(found) if has_codes else reference(x)
+    model = copy.deepcopy(reference).to(device, dtype)
+    given = x.to(device, dtype if x.is_floating_point() else None)
+    if found["name"] == "constants" and not refuses_a_bad_index(ours, given):
+        raise AssertionError("a bad index did not raise")
+    weights = [] if found["name"] == "constants" else [dict(model.state_dict())]
     runs = {
-        "tvmcast": functools.partial(ours, weights, given),
+        "tvmcast": functools.partial(ours, *weights, given),
         "eager": functools.partial(model, given),
     }
+    # The second call is a graph's, and the third a replay.
+    if not check(found, [runs["tvmcast"]() for _ in range(3)], expected) or options.only_values:
+        return
     found["ms"] = milliseconds(runs, options.rounds, device)
     if not options.no_torch_compile:
         # After a few graphs of one class, Dynamo would hand its calls to eager.
@@ -149,38 +116,124 @@ def measure(name: str, precision: str, options: argparse.Namespace, found: dict[
         found["ms"] = milliseconds(runs, options.rounds, device)
     if device == "cuda":
         runs |= {f"{engine}, captured": captured(run) for engine, run in runs.items()}
+        check(found, [runs["tvmcast, captured"]()], expected)
         found["ms"] = milliseconds(runs, options.rounds, device)
+    if found["name"] == "one_row":
+        weight, times = next(model.parameters()), found["ms"]
+        spent = times.get("tvmcast, captured", times["tvmcast"])
+        copying = milliseconds({"copy": weight.clone}, options.rounds, device)["copy"]
+        # A copy reads and writes, at about the memory's best.
+        found["GB/s"] = {
+            "tvmcast": weight.nbytes / spent / 1e6,
+            "a copy": 2e-6 * weight.nbytes / copying,
+        }
+
+
+def measure_generator(found: Found, options: argparse.Namespace) -> None:
+    """The CPU's scores after the prompt and after one more token, and greedy tokens two ways."""
+    ours, count = load(found), 9 if options.small or options.only_values else 200
+    generate = functools.partial(ours.generate, PROMPT, max_new_tokens=count, **SETTINGS)
+    scored = generate(return_dict_in_generate=True, output_logits=True)
+    if not check(found, [torch.tensor(np.stack(scored.logits[:2]))], saved(found)):
+        return
+    found["is_right"] = generate().tolist() == scored.sequences.tolist()
+    together = ours.generate(
+        PROMPT * 3, max_new_tokens=2, return_dict_in_generate=True, output_logits=True, **SETTINGS
+    )
+    if found["is_right"] and check(
+        found, [torch.tensor(np.stack(together.logits))[:, 2:]], saved(found)
+    ):
+        spent = milliseconds({"all": generate}, options.rounds // 5 + 1, "cpu")["all"]
+        found["ms"] = {"tvmcast, each token": spent / count}
+
+
+def measure_threads(found: Found, options: argparse.Namespace) -> None:
+    """A CPU's artifact, on as many threads as this machine has."""
+    import tvmcast
+
+    (model, x), ours = models.seeded("constants", options.small), load(found)
+    runs = {"tvmcast": functools.partial(ours, x), "eager": functools.partial(model, x)}
+    for count in (n for n in (1, 2, 4, 8, 16) if n <= len(os.sched_getaffinity(0))):
+        torch.set_num_threads(count)
+        tvmcast.set_num_threads(count)
+        if not check(found, [ours(x)], model(x)):
+            return
+        # One after the other, since each one's idle threads would spin in the other's time.
+        for engine, run in runs.items():
+            found["ms"] |= milliseconds({f"{engine}, {count}": run}, 3 * options.rounds, "cpu")
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--no-torch-compile", action="store_true")
-    parser.add_argument("--output", type=Path, default=HERE / "result.json")
-    options = parser.parse_args()
-
+def measure(found: Found, options: argparse.Namespace) -> Found:
+    """Fills `found` as it goes, so that an error loses only what comes after it."""
     # Otherwise tvm_ffi compiles an extension for PyTorch as it is imported.
     os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
     sys.path.insert(0, str(HERE / f"python3.{min(sys.version_info.minor, 12)}"))
-    import tvmcast
+    torch.backends.cudnn.allow_tf32 = False
+    special = {"generator": measure_generator, "threads": measure_threads}
+    try:
+        special.get(found["name"], measure_model)(found, options)
+        found["loader"] = sys.modules["tvmcast"].__file__
+    except Exception as error:
+        found["failure"] = f"{type(error).__name__}: {error}"[:2000]
+    return found
+
+
+def sanitized(tool: str) -> Found:
+    """Checks the values of the small cases again, under one of compute-sanitizer's tools."""
+    places = f"{os.environ['PATH']}:/usr/local/cuda/bin"
+    if not (program := shutil.which("compute-sanitizer", path=places)):
+        return {"ran": False}
+    command = [program, "--tool", tool, "--target-processes", "all", "--error-exitcode", "1"]
+    command += [sys.executable, __file__, "--only-values", "--output", os.devnull]
+    try:
+        done = subprocess.run(
+            [*command, "constants", "generator"],
+            capture_output=True,
+            text=True,
+            timeout=_SANITIZER_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return {"ran": False, "output": f"it took more than {_SANITIZER_SECONDS} s"}
+    return {"ran": True, "is_clean": not done.returncode, "output": done.stdout[-4000:]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="the cases to run, if not all")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--no-torch-compile", action="store_true")
+    parser.add_argument("--only-values", action="store_true")
+    parser.add_argument("--output", type=Path, default=HERE / "result.json")
+    options = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.backends.cudnn.allow_tf32 = False
     hardware = torch.cuda.get_device_name() if device == "cuda" else "the CPU: times mean nothing"
-    print(f"{tvmcast.__file__}, with PyTorch {torch.__version__} on {hardware}")
+    print(f"PyTorch {torch.__version__} on {hardware}")
     options.small, options.device = json.loads((HERE / "kit.json").read_text())["small"], device
-    results: list[dict[str, Any]] = []
-    for name, precision in cases(options.small):
-        results.append(found := {"name": name, "precision": precision, "is_right": False, "ms": {}})
+    document: Found = {"hardware": hardware, "torch": torch.__version__, "cases": []}
+    new_worker = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    worker = new_worker()
+    for name, precision in (x for x in models.cases(options.small) if x[0] in (options.names or x)):
+        found = {"name": name, "precision": precision, "is_right": False, "ms": {}}
         try:
-            measure(name, precision, options, found)
-        except Exception as error:
-            found["failure"] = f"{type(error).__name__}: {error}"[:2000]
+            found = worker.submit(measure, found, options).result()
+        except BrokenProcessPool:
+            found["failure"] = "its process died"
+        if "failure" in found:
+            # After a kernel's fault, all that a process asks of the GPU fails.
+            worker.shutdown()
+            worker = new_worker()
         print(found, flush=True)
-        document = {"hardware": hardware, "torch": torch.__version__, "cases": results}
+        document["cases"].append(found)
         options.output.write_text(json.dumps(document, indent=1))
-    sys.exit(not all(x["is_right"] and "failure" not in x for x in results))
+    worker.shutdown()
+    tools = {} if options.only_values else {x: sanitized(x) for x in ("memcheck", "racecheck")}
+    options.output.write_text(json.dumps(document | {"sanitizer": tools}, indent=1))
+    is_clean = all(x.get("is_clean", True) for x in tools.values())
+    sys.exit(
+        not (is_clean and all(x["is_right"] and "failure" not in x for x in document["cases"]))
+    )
 
 
 if __name__ == "__main__":

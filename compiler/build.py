@@ -1,11 +1,12 @@
 """The one build path: from a trace to a graph, and from a graph and its weights to a program."""
 
+import copy
 import functools
 import json
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from tvm.ir.transform import Pass
@@ -34,6 +35,7 @@ from tvmcast.runtime.execution.weights import Identity, Weight, new_serial
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import read_address
 
+Module = TypeVar("Module", bound=torch.nn.Module)
 _by_moments = weakref.WeakKeyDictionary[Policy, RoundedWeights]()
 """What each policy's own moments have given, which all graphs share."""
 
@@ -79,6 +81,16 @@ def warn_if_training(model: object, stacklevel: int) -> None:
 def dense_on_host(tensor: torch.Tensor) -> torch.Tensor:
     tensor = widened.with_values(tensor) if widened.is_widened(tensor) else tensor
     return tensor.detach().cpu().resolve_neg().contiguous()
+
+
+def copy_on_host(model: Module) -> Module:
+    """The model, or a copy if it is on a GPU, for calls with inputs that we make up."""
+    memo: dict[int, object] = {}
+    for tensor in (x for x in (*model.parameters(), *model.buffers()) if x.is_cuda):
+        moved = tensor.detach().cpu()
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        memo[id(tensor)] = torch.nn.Parameter(moved, False) if is_parameter else moved
+    return copy.deepcopy(model, memo) if memo else model
 
 
 def _dense_copy(tensor: torch.Tensor, start: int, stop: int) -> Constant:

@@ -41,7 +41,7 @@ def compile_pretrained(
     policy: Policy | None,
     settle: Callable[..., Rounding],
     build: Callable[..., Any],
-    is_for_cpu: bool,
+    family: str,
     progress: Progress,
 ) -> CompiledModel:
     if not model.can_generate():
@@ -53,8 +53,8 @@ def compile_pretrained(
         traced.arguments = dataclasses.replace(traced.arguments, defaults=defaults)
         return build(traced, settle(model))
     text = texts.saved_with(model) if processor is None else texts.of_processor(processor)
-    traced, generation = generators.trace(model, processor, policy, is_for_cpu, progress)
-    on_cpu = (traced, generation) if is_for_cpu else None
+    traced, generation = generators.trace(model, processor, policy, family, progress)
+    on_cpu = (traced, generation) if family == "cpu" else None
     rounding = settle(model, processor=processor, generator=on_cpu)
     generator = build(traced, rounding, kind=CompiledGenerator)
     generator._tokenizer, reason = (None, text) if isinstance(text, str) else (text, None)

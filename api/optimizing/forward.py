@@ -15,7 +15,7 @@ from tvmcast.compiler.frontends.torch.capture.rehearsal import in_pytorch, is_in
 from tvmcast.compiler.frontends.torch.capture.structure import parameter_names
 from tvmcast.compiler.frontends.transformers import is_cache, is_pretrained
 from tvmcast.compiler.jit import calls
-from tvmcast.compiler.jit.kinds import ForPyTorch, NotOneGraph
+from tvmcast.compiler.jit.kinds import AUTOCAST, ForPyTorch, NotOneGraph
 from tvmcast.compiler.jit.states import States
 from tvmcast.compiler.jit.variants import Subject, Variants
 from tvmcast.compiler.precision.choosing import Rounding
@@ -111,8 +111,9 @@ class Forward(Ours):
             raise ForPyTorch("the model is in training mode; call model.eval() for inference")
         if torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters()):
             raise ForPyTorch("the call needs gradients; make it under torch.no_grad()")
-        if torch.is_autocast_enabled("cpu"):
-            raise ForPyTorch("torch.autocast is on; give optimize a precision instead")
+        is_cast = torch.is_autocast_enabled("cuda") and any(x.is_cuda for x in module.parameters())
+        if is_cast or torch.is_autocast_enabled("cpu"):
+            raise ForPyTorch(AUTOCAST)
         if has_global_hooks():
             raise ForPyTorch("there is a hook for all modules, which must run on every call")
         if not all(isinstance(mode, torch.device) for mode in function_modes()):

@@ -58,7 +58,7 @@ _ENTRIES = ("prepare", "main")
 @dataclass(frozen=True)
 class CpuTarget(Target):
     kind = "llvm"
-    attention_kernels = ("few queries", "training")
+    family = "cpu"
     tvm_target: tvm.target.Target
     features: frozenset[str]
     lacking: str | None
@@ -79,6 +79,10 @@ class CpuTarget(Target):
         options = json.loads(str(target))
         kept = {key: options[key] for key in _OPTIONS if key in options}
         return _describe(str(target), kept, {})
+
+    @property
+    def attention_kernels(self) -> tuple[str, ...]:
+        return "few queries", "training"
 
     @functools.cached_property
     def key(self) -> str:

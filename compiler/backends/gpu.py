@@ -17,6 +17,7 @@ from importlib import resources
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
+import torch
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -26,7 +27,7 @@ from tvmcast.compiler.backends.target import Target, kernels_of
 from tvmcast.compiler.progress import Progress
 from tvmcast.passes.codegen.cpu import packing as host_packing
 from tvmcast.passes.codegen.gpu import packing
-from tvmcast.passes.codegen.gpu.machine import Gpu
+from tvmcast.passes.codegen.gpu.machine import MMA, Gpu
 from tvmcast.passes.codegen.gpu.schedule import schedule
 from tvmcast.passes.ir.graph import Graph, Transform, function_pass
 from tvmcast.passes.ir.table import OPS
@@ -70,6 +71,14 @@ class Tool(NamedTuple):
             return Path(folder, "out").read_bytes()
 
 
+def ops_in_tf32() -> tuple[str, ...]:
+    """By PyTorch's settings. The one for convolutions is on unasked, so it does not count alone."""
+    if torch.backends.cuda.matmul.fp32_precision != "tf32":
+        return ()
+    convolves = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return "matmul", "expert_matmul", *["conv"] * convolves
+
+
 def prelude(suffix: str) -> str:
     return resources.files(__package__).joinpath(f"gpu_prelude.{suffix}").read_text()
 
@@ -96,12 +105,14 @@ def generate(functions: Sequence[tirx.PrimFunc], target: tvm.target.Target) -> t
 
 @dataclass(frozen=True)
 class GpuTarget(Target):
-    attention_kernels = ("few queries",)
+    family = "gpu"
     architectures: ClassVar[dict[str, Gpu]]
     """Where none is named or found, the first is used."""
     tools: ClassVar[tuple[Tool, ...]]
 
     gpu: Gpu
+    in_tf32: tuple[str, ...] = ()
+    """The ops whose float32 operands may be rounded to TF32."""
 
     @abc.abstractmethod
     def image(self, functions: Sequence[tirx.PrimFunc]) -> bytes:
@@ -128,11 +139,19 @@ class GpuTarget(Target):
             raise TargetError(
                 f"unknown {cls.kind} architecture {wanted!r}; the known ones are {', '.join(known)}"
             )
-        return cls(f"{cls.kind}:{architecture}", architecture, host().machine, known[architecture])
+        name, gpu = f"{cls.kind}:{architecture}", known[architecture]
+        return cls(
+            name, architecture, host().machine, gpu, ops_in_tf32() * (gpu.matrix_unit is MMA)
+        )
+
+    @property
+    def attention_kernels(self) -> tuple[str, ...]:
+        dtypes = ["bfloat16", *["float16"] * (not self.gpu.flushes_float16)]
+        return "few queries", *(f"training in {x}" for x in dtypes if self.gpu.matrix_unit)
 
     @property
     def key(self) -> str:
-        return f"{self.name} {self.gpu} {host().key}"
+        return f"{self.name} {self.gpu} {self.in_tf32} {host().key}"
 
     def obstacle(self) -> str | None:
         return driver.obstacle(self.kind, self.architecture)
@@ -149,7 +168,7 @@ class GpuTarget(Target):
         on_weights = functools.partial(host_packing.pack, machine=self.machine, only_static=True)
         return [
             function_pass("quantize", lambda graph: quantize(graph, packing.GpuKernels())),
-            function_pass("pack_for_the_GPU", packing.pack),
+            function_pass("pack_for_the_GPU", lambda graph: packing.pack(graph, self.in_tf32)),
             function_pass("pack", on_weights),
         ]
 

@@ -18,6 +18,9 @@ TVMCAST int tvmcast_barrier() {
 
 TVMCAST float tvmcast_shuffle(float value, int lane) { return __shfl_sync(~0u, value, lane); }
 
+// Adds the products of four signed bytes.
+TVMCAST int tvmcast_dot4(int a, int b, int sum) { return __dp4a(a, b, sum); }
+
 TVMCAST float tvmcast_half_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -77,15 +80,23 @@ TVMCAST_PLAIN(wait_but_latest, "cp.async.wait_group 1;")
 TVMCAST_LDMATRIX(load_matrices, "")
 TVMCAST_LDMATRIX(load_transposed, ".trans")
 
-#define TVMCAST_MMA(dtype, ptx)                                                               \
+// The matrix unit would cut the last bits off.
+TVMCAST uint32_t tvmcast_tf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+#define TVMCAST_MMA(dtype, shape, ptx, word)                                                  \
   TVMCAST int tvmcast_mma_##dtype(float *c, const uint32_t *a, const uint32_t *b) {           \
     _Pragma("unroll") for (int half = 0; half < 2; half++, c += 4, b += 2)                    \
-      asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ptx "." ptx ".f32 "               \
+      asm volatile("mma.sync.aligned." shape ".row.col.f32." ptx "." ptx ".f32 "              \
                    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
                    : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                           \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));       \
+                   : "r"(word(a[0])), "r"(word(a[1])), "r"(word(a[2])), "r"(word(a[3])),      \
+                     "r"(word(b[0])), "r"(word(b[1])));                                       \
     return 0;                                                                                 \
   }
-TVMCAST_MMA(float16, "f16")
-TVMCAST_MMA(bfloat16, "bf16")
+TVMCAST_MMA(float16, "m16n8k16", "f16", )
+TVMCAST_MMA(bfloat16, "m16n8k16", "bf16", )
+TVMCAST_MMA(float32, "m16n8k8", "tf32", tvmcast_tf32)
 #endif

@@ -38,6 +38,12 @@ define linkonce_odr float @tvmcast_shuffle(float %value, i32 %lane) convergent {
   ret float %result
 }
 
+; Adds the products of four signed bytes.
+define linkonce_odr i32 @tvmcast_dot4(i32 %a, i32 %b, i32 %sum) alwaysinline {
+  %new = call i32 @llvm.amdgcn.$dot4
+  ret i32 %new
+}
+
 define linkonce_odr float @tvmcast_half_to_float(i16 %bits) {
   %half = bitcast i16 %bits to half
   %value = fpext half %half to float

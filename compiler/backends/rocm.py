@@ -1,6 +1,7 @@
 """AMD GPUs, through LLVM and lld."""
 
 import contextlib
+import dataclasses
 import os
 import string
 import tempfile
@@ -23,6 +24,8 @@ _MATH_LIBRARY = Tool(
     "install ROCm's device libraries, for ocml.bc (on Debian: rocm-device-libs)",
 )
 _HALVES = (("float16", "f16", "half", "f16"), ("bfloat16", "bf16", "i16", "i16"))
+_DOT4_ON_CDNA = "sdot4(i32 %a, i32 %b, i32 %sum, i1 false)"
+_DOT4_ON_RDNA = "sudot4(i1 true, i32 %a, i1 true, i32 %b, i32 %sum, i1 false)"
 _CDNA = Gpu(wavefront=64, matrix_unit=MFMA, shared_bytes=64 << 10)
 
 
@@ -82,7 +85,8 @@ def _rocm_module(
     calls = set(MATH_CALL.findall("".join(function.script() for function in functions)))
     name = target.architecture.removeprefix("gfx")
     isa = int(name[:-2]) * 1000 + int(name[-2], 16) * 100 + int(name[-1], 16)
-    shared = string.Template(prelude("ll")).substitute(isa=isa)
+    dot4 = _DOT4_ON_CDNA if target.gpu.matrix_unit is MFMA else _DOT4_ON_RDNA
+    shared = string.Template(prelude("ll")).substitute(isa=isa, dot4=dot4)
     objects: list[bytes] = []
 
     def keep(code: bytes) -> bytes:
@@ -110,7 +114,7 @@ class RocmTarget(GpuTarget):
     kind = "rocm"
     architectures: ClassVar[dict[str, Gpu]] = {
         "gfx942": _CDNA,
-        "gfx90a": _CDNA,
+        "gfx90a": dataclasses.replace(_CDNA, flushes_float16=True),
         "gfx950": _CDNA,
         "gfx1100": Gpu(wavefront=32, matrix_unit=WMMA_3, shared_bytes=64 << 10),
         "gfx1201": Gpu(wavefront=32, matrix_unit=WMMA_4, shared_bytes=64 << 10),

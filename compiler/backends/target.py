@@ -27,9 +27,9 @@ def kernels_of(function: str, graphs: Mapping[str, Graph]) -> dict[str, Graph]:
 class Target(abc.ABC):
     kind: ClassVar[str]
     """What its names start with, and TVM's name for its code generator."""
+    family: ClassVar[str] = "plain"
+    """Whose schedule rules write its kernels."""
     backend: Backend = field(default=Backend("llvm", "llvm"), compare=False, kw_only=True)
-    attention_kernels: ClassVar[tuple[str, ...]] = ()
-    """Those that it has beside the usual one, as `fuse_attention` names them."""
     name: str
     architecture: str
     machine: Machine
@@ -48,6 +48,11 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def key(self) -> str:
         """All that the generated code depends on."""
+
+    @property
+    def attention_kernels(self) -> tuple[str, ...]:
+        """Those that it has beside the usual one, as `fuse_attention` names them."""
+        return ()
 
     @property
     def amp_dtypes(self) -> Sequence[str]:

@@ -64,7 +64,7 @@ def call(variants: Variants, forward: Callable[..., object], named: dict[str, An
             _, results = model._run(tensors)
     except ArgumentError as error:
         raise ForPyTorch(str(error)) from None
-    outputs = [array.values for array in results[: variant.interface.outputs]]
+    outputs = variant.placed([array.values for array in results[: variant.interface.outputs]])
     result, returned, after = put_together(variant.interface.result, [*outputs, *tensors])
     for name, contents in after.items():
         for key in named[name].keys() - contents.keys():

@@ -88,7 +88,8 @@ def _entries(table: dict[Any, Any], keys: Keys) -> tuple[Any, ...]:
 
 
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj()
+    flags = tensor.is_neg(), tensor.is_conj()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *flags
 
 
 def _checksum(array: Any) -> tuple[object, ...]:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from tvmcast.compiler.backends.gpu import ops_in_tf32
 from tvmcast.compiler.frontends.torch.capture import structure
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor
+from tvmcast.compiler.jit import writes
 from tvmcast.compiler.jit.dispatch import JitDispatcher
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
@@ -15,6 +17,7 @@ from tvmcast.runtime.execution.dispatch import Shapes
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _MOST_KEPT = 32
+AUTOCAST = "torch.autocast is on; give optimize a precision instead"
 
 
 class ForPyTorch(Exception):
@@ -36,7 +39,7 @@ class Kind:
         # A batch, and a sequence. An image's sides rarely change, and are faster if fixed.
         leading = {
             name: varies_from_start * (2 if rank <= 3 or not dtype.is_floating_point else 1)
-            for name, (dtype, rank) in zip(self.arguments.names, self.types)
+            for name, (dtype, rank, *_) in zip(self.arguments.names, self.types)
         }
         return self.graphs.varying(shapes, leading, smallest)
 
@@ -64,7 +67,12 @@ class NotOneGraph(Exception):
 
 
 def _types(tensors: Sequence[Any]) -> list[Any]:
-    return [(x.dtype, x.ndim) if type(x) in _PLAIN_TENSORS else None for x in tensors]
+    return [
+        (x.dtype, x.ndim, x.device, x.is_cuda and ops_in_tf32())
+        if type(x) in _PLAIN_TENSORS
+        else None
+        for x in tensors
+    ]
 
 
 def kind_among(kinds: list[Kind], named: Mapping[str, object]) -> tuple[Kind, list[torch.Tensor]]:
@@ -83,8 +91,10 @@ def kind_among(kinds: list[Kind], named: Mapping[str, object]) -> tuple[Kind, li
         if None in kind.types:
             raise ForPyTorch("an argument is an array, or a subclass of Tensor")
         kinds[_MOST_KEPT:] = [kind]
-    if not all(x.is_cpu and x.layout is torch.strided and not x.is_nested for x in tensors):
-        raise ForPyTorch("an argument is not a dense tensor on the CPU")
+    if not all(map(writes.is_dense, tensors)):
+        raise ForPyTorch("an argument is not a dense tensor on the CPU or a GPU")
+    if torch.is_autocast_enabled("cuda") and any(tensor.is_cuda for tensor in tensors):
+        raise ForPyTorch(AUTOCAST)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise ForPyTorch("an argument needs gradients; call the model under torch.no_grad()")
     if kind.obstacle:

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from tvmcast.compiler.backends.cpu import host
+from tvmcast.compiler.backends.target import Target
 from tvmcast.compiler.build import Builder, TorchModel, weight_of
 from tvmcast.compiler.frontends.torch.capture.examples import PerTensor
 from tvmcast.compiler.frontends.torch.capture.python_state import PythonState
 from tvmcast.compiler.frontends.torch.capture.reads import HasEffects, Reads
 from tvmcast.compiler.frontends.torch.capture.structure import compiled_in
 from tvmcast.compiler.frontends.torch.capture.tracing import Traced
-from tvmcast.compiler.jit import writes
+from tvmcast.compiler.jit import placing, writes
 from tvmcast.compiler.jit.dispatch import TRACING_ERRORS, first_trace
 from tvmcast.compiler.jit.guards import Guard
 from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph
@@ -28,7 +28,7 @@ from tvmcast.runtime.execution.memory import Scratch
 from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.program import Program
 from tvmcast.runtime.policy import Policy
-from tvmcast.runtime.torch_compat import forward_hooks
+from tvmcast.runtime.torch_compat import forward_hooks, pytree
 from tvmcast.runtime.torch_compat.tracing import compile_lock
 
 Result = TypeVar("Result")
@@ -68,16 +68,27 @@ def _types(tensors: Iterable[torch.Tensor]) -> list[object]:
 class Variant:
     """One graph. Its weights are prepared when it is first needed, and again after a write."""
 
-    def __init__(self, traced: Traced, subject: Subject, siblings: list["Variant"]) -> None:
+    def __init__(
+        self, traced: Traced, subject: Subject, siblings: list["Variant"], target: Target
+    ) -> None:
         function = traced.functions["main"]
         self.interface, self._arguments = function.interface, traced.arguments
         self._subject, self._siblings = subject, siblings
         self._weights, graph = function.lowered.weights, function.lowered.graph
         self._types, graph = _types(self._weights), graph.inside(subject.path)
-        self._builder = Builder(graph, Precision(subject.policy), host(), rounded=subject.rounded)
+        self._builder = Builder(graph, Precision(subject.policy), target, rounded=subject.rounded)
         if subject.policy and not subject.path:
             subject.policy._report_unmatched(node.origin for node in graph.nodes())
+        values = (node.meta.get("val") for node in function.captured.outputs)
+        self._devices = (
+            [getattr(x, "device", None) for x in values] if target.family == "gpu" else []
+        )
         self._bound: tuple[writes.Weights, Model | None] | None = None
+
+    def placed(self, outputs: list[Any]) -> list[Any]:
+        """The results where the model leaves them, as one on a GPU may give some to the host."""
+        moved = [x.to(device) if device else x for x, device in zip(outputs, self._devices)]
+        return moved or outputs
 
     def model(self) -> Model:
         bound = self._bound
@@ -144,8 +155,7 @@ class Variants:
 
     def require_whole(self, reason: str, kind: Kind | None = None) -> None:
         """Raises unless the module may get one more graph, which it needs for `reason`."""
-        if away := [x.device for x in self.subject.tensors() if not x.is_cpu]:
-            raise ForPyTorch(f"the model is on {away[0]}, and not on the CPU")
+        placing.one_on_gpu(self.subject.tensors())
         if len(self.all) + self.refused >= _MOST_GRAPHS:
             raise NotOneGraph(f"it has needed {_MOST_GRAPHS} graphs, and now {reason}", kind)
         for path, inner in self.subject.module.named_modules():
@@ -187,10 +197,12 @@ class Variants:
         """Compiles with the first of `attempts` whose graph takes `named`. Hold `compile_lock`."""
         subject, reason = self.subject, kind.why_new(shapes)
         self.require_whole(reason, kind)
+        given = [x for x in pytree.tree_leaves(dict(named)) if isinstance(x, torch.Tensor)]
+        target = placing.target_for([*subject.tensors(), *given], subject.policy)
         function.__self__ = subject.module  # type: ignore[attr-defined]
         traced = self.guarding(lambda: self._trace(kind, function, named, attempts), kind)
         metrics.note_compile(f"{subject.title}: {reason}", may_be_a_loop=not subject.path)
-        self.all.append(Variant(traced, subject, self.all))
+        self.all.append(Variant(traced, subject, self.all, target))
         return self.all[-1]
 
     def _trace(

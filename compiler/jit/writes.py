@@ -12,15 +12,18 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tvmcast.runtime.execution.arrays import gpu_holding
+from tvmcast.runtime.execution.gpu.memory import transfer
 from tvmcast.runtime.execution.weights import Identity, new_serial
 from tvmcast.runtime.torch_compat import guards, layouts, read_address, storage_id, write_count
 
 MOST_EXPOSED = 4 << 20
 """The bytes beyond which a checksum on every call costs more than a graph gains."""
-_WORTH_A_SEARCH = 64 << 10
+_WORTH_A_SEARCH, _DOWNLOADED = 64 << 10, 32 << 20
 
 
 @dataclass
@@ -39,7 +42,7 @@ _marks = 0
 
 def is_dense(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
-    return is_plain and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and (tensor.is_cpu or tensor.is_cuda) and tensor.layout is torch.strided
 
 
 def _start(tensor: torch.Tensor) -> int:
@@ -50,7 +53,15 @@ def _start(tensor: torch.Tensor) -> int:
 def checksum(tensor: torch.Tensor) -> int:
     """Of all the bytes in its storage."""
     size = tensor.untyped_storage().nbytes() if tensor.numel() else 0
-    return zlib.crc32((ctypes.c_char * size).from_address(_start(tensor) if size else 0))
+    if not tensor.is_cuda:
+        return zlib.crc32((ctypes.c_char * size).from_address(_start(tensor) if size else 0))
+    # Not by PyTorch's own copy, which might ask for a writable pointer.
+    total, gpu, part = 0, gpu_holding(tensor), np.empty(min(size, _DOWNLOADED), np.uint8)
+    for at in range(0, size, _DOWNLOADED):
+        count = min(size - at, _DOWNLOADED)
+        transfer(gpu, "download", part.ctypes.data, _start(tensor) + at, count)
+        total = zlib.crc32(part[:count].data, total)
+    return total
 
 
 def _exported(tensors: Sequence[torch.Tensor]) -> set[int]:

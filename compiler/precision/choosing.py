@@ -8,6 +8,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import torch
+
+from tvmcast.compiler.build import copy_on_host
 from tvmcast.compiler.frontends.transformers import is_sentence_model, language_model_in
 from tvmcast.compiler.precision import ladders, samples
 from tvmcast.compiler.precision.calibration import calibrate
@@ -16,6 +19,7 @@ from tvmcast.compiler.rounded import RoundedWeights
 from tvmcast.runtime.core.origin import users_line
 from tvmcast.runtime.errors import ArgumentError, CaptureError, PolicyWarning, UnsupportedOpError
 from tvmcast.runtime.policy import Policy
+from tvmcast.runtime.torch_compat import pytree
 
 Calibration: TypeAlias = Literal["auto"] | Iterable[Any] | None
 # A backward pass holds all the weights in float32, and their gradients.
@@ -80,6 +84,9 @@ def rounding_for(
         reasons = {f"*{name.removeprefix('model.')}": chosen.reasons[name] for name in added}
         return Rounding(policy._promoting(reasons, "int8"), rounded)
     if found := language_model_in(model):
+        if isinstance(model, torch.nn.Module) and (twin := copy_on_host(model)) is not model:
+            given = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, given)
+            return rounding_for(twin, policy, given, progress, processor)
         return _for_language_model(model, *found, policy, given, progress, processor, generator)
     return _calibrated(model, given, policy, progress) if has_samples else Rounding(policy)
 

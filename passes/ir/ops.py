@@ -275,10 +275,10 @@ def sort(x: Node, descending: bool, count: Size, first: Size = 0) -> tuple[Node,
     return values, positions
 
 
-def together(values: Sequence[Node]) -> list[Node]:
-    """Elementwise values of one shape, computed by one kernel."""
+def together(values: Sequence[Node], op: str = "together") -> list[Node]:
+    """Values that one kernel computes: elementwise ones of one shape, or any "side_by_side"."""
     further = tuple(TensorType(x.shape, x.dtype) for x in values[1:])
-    node = replace(make("together", values), further=further)
+    node = replace(make(op, values), further=further)
     return [item(node, at) for at in range(len(values))]
 
 
@@ -291,6 +291,17 @@ def quantize_rows(x: Node, block: int, levels: int, offset: int) -> tuple[Node, 
     node = make("quantize_rows", [x], block=block, levels=levels, offset=offset)
     node = replace(node, further=(TensorType((x.shape[0], 1), "float32"),))
     return item(node, 0), item(node, 1)
+
+
+def round_rows(x: Node, block: int, levels: int) -> list[Node]:
+    """As `quantize_rows` with no offset: the codes as bfloat16, as words of four, and the scale.
+
+    The scale is over the GPU's `HEADROOM`, so that its product with a sum of codes is finite.
+    """
+    (rows, depth), node = x.shape, make("round_rows", [x], block=block, levels=levels)
+    further = TensorType((rows, depth // 4), "int32"), TensorType((rows, 1), "float32")
+    node = replace(node, further=further)
+    return [item(node, at) for at in range(3)]
 
 
 def round_group(values: Node, feedback: Node, bits: int) -> tuple[Node, Node]:

@@ -193,6 +193,20 @@ OPS: Mapping[str, OpDef] = {
         _computed,
         flops=lambda node: 2 * product(node.shape[1:]) * node.args[0].shape[2],
     ),
+    "streamed_product": OpDef(
+        Fusion.ANCHOR,
+        range(2, 6),
+        "operands depth",
+        None,
+        lambda *_: "float32",
+        flops=lambda node: 2 * node.numel * node.attrs["depth"],
+    ),
+    "round_rows": OpDef(Fusion.ALONE, 1, "block levels", _first, lambda *_: "bfloat16", 3),
+    "attention_parts": OpDef(
+        Fusion.ALONE, range(3, ANY_NUMBER), _ATTENTION, None, _computed, flops=_attention_flops
+    ),
+    "join_parts": OpDef(Fusion.ANCHOR, 1, "keys zero_rows", None, _first),
+    "side_by_side": OpDef(Fusion.ALONE, _SOME, "", _first, _first, results=None),
     "to_tiles": OpDef(Fusion.ALONE, 1, "padding", None, _computed),
     "from_tiles": OpDef(Fusion.ANCHOR, range(1, 4), "", None, _computed),
     **scans.OPS,
@@ -240,7 +254,7 @@ def schedules(names: str, *families: str) -> Callable[[ScheduleRule], ScheduleRu
 
 def rules_for(kernel: Graph, family: str) -> list[Callable[[Any], None]]:
     """The schedule rules of the kernel's main op. An elementwise kernel has none."""
-    for node in kernel.nodes():
+    for node in reversed(kernel.nodes()):
         if OPS[node.op].fusion in (Fusion.REDUCTION, Fusion.ANCHOR, Fusion.ALONE):
             if family not in OPS[node.op].rules:
                 raise PassError(f"the op {node.op} has no kernel for a {family.upper()}")

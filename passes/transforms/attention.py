@@ -9,12 +9,13 @@ from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Graph, Node
 from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.passes.transforms.simplify import simplify
+from tvmcast.runtime.core.dtypes import HALVES
 from tvmcast.runtime.core.symbolic import Size
 
 # A smaller scale or fill might round to zero.
 _TINY = 1e-7
 # The fused kernels hold a head's features on the chip.
-_LARGEST_FUSED_HEAD = 512
+_LARGEST_FUSED_HEAD, _LARGEST_IN_REGISTERS = 512, 128
 FOR_TRAINING = ("attention_with_totals", "attention_gradients")
 
 
@@ -177,6 +178,19 @@ def _fits(node: Node) -> bool:
     return all(at_most(x.shape[3], _LARGEST_FUSED_HEAD) for x in node.args[:3])
 
 
+def dtype_for_matrix_unit(node: Node) -> str | None:
+    """The one 16-bit dtype of its operands, if they have one and a GPU's registers hold a head."""
+    gradient = node.args[-3:-2] if node.op == "attention_gradients" else ()
+    dtype, *others = {x.dtype for x in (*node.args[:3], *gradient)}
+    fits = all(at_most(x.shape[3], _LARGEST_IN_REGISTERS) for x in node.args[:3])
+    return dtype if fits and dtype in HALVES and not others else None
+
+
+def _trains_in_blocks(node: Node, kernels: Container[str]) -> bool:
+    in_any = "training" in kernels and _fits(node)
+    return in_any or f"training in {dtype_for_matrix_unit(node)}" in kernels
+
+
 def _settled(node: Node, kernels: Container[str]) -> Node:
     query, *pair = node.args[:3]
     key, value = map(_unrepeated, pair)
@@ -190,7 +204,7 @@ def fuse_attention(graph: Graph, kernels: Container[str] = ()) -> Graph:
     """Turns `softmax(q @ k * scale + mask) @ v` into one op, and expands every other softmax.
 
     Attention is expanded too if it needs `kernels` that the target lacks: one for "few queries",
-    or those for "training".
+    or those for "training", or for "training in float16" and its like.
     """
     uses = graph.use_counts()
 
@@ -215,7 +229,7 @@ def fuse_attention(graph: Graph, kernels: Container[str] = ()) -> Graph:
         if node.op == "softmax":
             return expand_softmax(args[0], node.attrs["axis"])
         trains = node.op == "item" and args[0].op in FOR_TRAINING
-        if trains and not ("training" in kernels and node.args[0] in needed and _fits(args[0])):
+        if trains and not (node.args[0] in needed and _trains_in_blocks(args[0], kernels)):
             return expanded(args[0])[node.attrs["index"]]
         node = node.with_args(*args)
         return _settled(node, kernels) if node.op == "attention" else node

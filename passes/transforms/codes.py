@@ -23,6 +23,8 @@ NARROW = 64
 """Codes up to this magnitude never saturate, whichever are neighbours."""
 TINIEST = 1e-35
 """A smaller range would make the inverse of its scale infinite."""
+ROUNDER = 1.5 * 2**23
+"""Added to a float32, this leaves the nearest integer in the low bits."""
 RUN = 64
 """The most inputs that one Hadamard matrix takes."""
 SIGNS = 0x5C93_A61F_3B48_D275

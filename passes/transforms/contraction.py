@@ -6,11 +6,20 @@ from dataclasses import replace
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.indexing import stride
+from tvmcast.runtime.core.dtypes import HALVES
 from tvmcast.runtime.core.symbolic import Shape, Size, at_least, product
 
 
 def at_most(size: Size, limit: int) -> bool:
     return isinstance(size, int) and size <= limit
+
+
+def as_stored(x: Node) -> Node:
+    """An operand from before any cast that only widened it."""
+    if x.op in ops.VIEWS:
+        return ops.retyped(x, (as_stored(x.args[0]),))
+    is_widened = x.op == "cast" and x.args[0].dtype in HALVES and x.dtype == "float32"
+    return x.args[0] if is_widened else x
 
 
 def batched(matmul: Node) -> tuple[Node, Node]:

@@ -21,9 +21,9 @@ from tvmcast.passes.ir.graph import (
     Graph,
     Node,
     coming_from,
-    topological,
 )
 from tvmcast.passes.ir.table import OPS, Fusion, named
+from tvmcast.passes.transforms import launches
 from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.passes.transforms.updates import join_updates
 from tvmcast.runtime.core.dtypes import HALVES
@@ -92,7 +92,8 @@ def _operand_access(node: Node, position: int, access: _Access) -> _Access:
     if node.op == "reshape" and access == _SAME:
         return _SAME
     is_position = node.op == "gather" and position > 0 and operand.shape == node.shape
-    if (OPS[node.op].reads_once and access.kind != "row") or (is_position and access.kind != "row"):
+    is_cache = node.op == "attention_parts" and position in (1, 2)
+    if (OPS[node.op].reads_once or is_position or is_cache) and access.kind != "row":
         return _Access("once", (access, node, position))
     return _MANY
 
@@ -192,7 +193,8 @@ class _Partition:
             fits = accesses <= {_SAME, _Access("row", rows)}
             return fits and self._anchors.setdefault(root, rows) == rows
         if OPS[node.op].fusion is Fusion.ANCHOR:
-            return accesses == {_SAME} and self._anchors.setdefault(root, node) is node
+            first = self._anchors.setdefault(root, node) if accesses == {_SAME} else None
+            return first is node or (isinstance(first, Node) and launches.are_twins(first, node))
         if node.op not in _INLINED or is_list(node):
             return False
         if len(accesses) == 1 and next(iter(accesses)).kind != "row":
@@ -265,17 +267,12 @@ def _own_results(graph: Graph) -> Graph:
 
 def _extract(root: Node, stored: set[Node]) -> tuple[Graph, Node]:
     """A kernel's graph, and a call to it under the origin of the op that it is built around."""
-
-    class Boundary:
-        def __contains__(self, node: object) -> bool:
-            return node is not root and node in stored
-
     operands: list[Node] = []
     guards: list[tuple[str, str]] = []
     local: dict[Node, Node] = {}
     numbers: dict[Node, int] = {}
     structure: list[tuple[Hashable, list[int]]] = []
-    for node in topological([root], stop=Boundary()):
+    for node in launches.kernel_nodes(root, stored):
         if node is not root and (node in stored or node.op in PARAMETERS):
             local[node] = Node("input", (), node.shape, node.dtype, {"name": f"x{len(operands)}"})
             operands.append(node)
@@ -289,7 +286,8 @@ def _extract(root: Node, stored: set[Node]) -> tuple[Graph, Node]:
             structure.append((local[node].signature(), [numbers[arg] for arg in node.args]))
         numbers[node] = len(numbers)
     computed = [node for node in local if node not in operands and not _is_free(node)] or [root]
-    lead = next((node for node in computed if node.op not in _INLINED), computed[0])
+    heavy = [x for x in computed if x.op not in (*_INLINED, "side_by_side")] or computed[:1]
+    lead = next(node for node in heavy if node.op == heavy[-1].op)
     words = list(dict.fromkeys(node.op for node in [lead, *computed]))[:4]
     name = "_".join([*words, hashlib.sha256(repr(structure).encode()).hexdigest()[:16]])
     attrs = {"kernel": name, **({"guards": tuple(guards)} if guards else {})}
@@ -297,12 +295,16 @@ def _extract(root: Node, stored: set[Node]) -> tuple[Graph, Node]:
     return Graph(tuple(local[node] for node in operands), (local[root],)), call
 
 
-def _fuse_function(graph: Graph, kernels: dict[str, Graph]) -> Graph:
+def _partitioned(graph: Graph) -> tuple[Graph, set[Node]]:
     graph = _own_results(graph)
-    stored = _Partition(graph).stored
+    return launches.fewer(graph, _Partition(graph).stored)
+
+
+def _fuse_function(graph: Graph, kernels: dict[str, Graph]) -> Graph:
+    graph, stored = _partitioned(graph)
     calls = {node: node for node in graph.params}
     for root in graph.nodes():
-        if root.op in _NO_KERNEL:
+        if root.op in _NO_KERNEL and (root.op != "item" or root in stored):
             calls[root] = root.with_args(*(calls[arg] for arg in root.args))
         elif root in stored:
             kernel, call = _extract(root, stored)
@@ -313,8 +315,7 @@ def _fuse_function(graph: Graph, kernels: dict[str, Graph]) -> Graph:
 
 def members(graph: Graph) -> Iterator[tuple[str, set[Origin]]]:
     """For each call that `fuse` would make: its kernel, and the ops that it computes."""
-    graph = _own_results(graph)
-    stored = _Partition(graph).stored
+    graph, stored = _partitioned(graph)
     for root in (node for node in graph.nodes() if node in stored and node.op not in _NO_KERNEL):
         kernel, call = _extract(root, stored)
         computed = (n for n in kernel.nodes() if n.op != "input" and not _is_free(n))

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tvmcast.passes.ir import control, cost
 from tvmcast.passes.ir.graph import CONTROL, Graph, Node
@@ -28,13 +28,13 @@ def _best_slot(free: list[int], slots: list[list[Size]], size: Size) -> int:
     return min(rooms, key=lambda slot: (rooms[slot] < needed, abs(rooms[slot] - needed)))
 
 
-def _overwritten(kernel: Graph) -> int | None:
-    """The operand of a scatter or a recurrence that its first result may take the place of."""
-    (root,) = kernel.results
-    if root.op not in ("scatter", "linear_recurrence") or (base := root.args[0]).op != "input":
-        return None
-    is_free = kernel.use_counts()[base] == 1 and base.dtype == root.dtype
-    return kernel.params.index(base) if is_free else None
+def _overwritten(kernel: Graph) -> Iterator[tuple[int, int]]:
+    """Each operand of a scatter or a recurrence, with the result that may take its place."""
+    (root,), uses = kernel.results, kernel.use_counts()
+    for at, part in enumerate(root.args if root.op == "side_by_side" else [root]):
+        base = part.args[0] if part.op in ("scatter", "linear_recurrence") else None
+        if base and base.op == "input" and uses[base] == 1 and base.dtype == part.dtype:
+            yield kernel.params.index(base), at
 
 
 class _Planner:
@@ -116,11 +116,10 @@ class _Planner:
             places = [position[result] for result in results]
             if node.op == "call":
                 self.calls.append((node, [*(position[x] for x in node.args), *places]))
-                at = _overwritten(self._kernels[node.attrs["kernel"]])
-                base = None if at is None else node.args[at]
-                is_free = base and base.op == "input" and uses[base] == 1
-                if base and is_free and results[0] in self._graph.results:
-                    self.in_place.append((base, results[0]))
+                for operand, at in _overwritten(self._kernels[node.attrs["kernel"]]):
+                    base, result = node.args[operand], results[at]
+                    if base.op == "input" and uses[base] == 1 and result in self._graph.results:
+                        self.in_place.append((base, result))
             else:
                 (self._branch if node.op == "if" else self._loop)(node, position, places)
             uses.subtract(operands)

@@ -42,6 +42,19 @@ def _needless_cast(node: Node) -> Node | None:
     return None
 
 
+def _cast_before_views(node: Node) -> Node | None:
+    """Moves a cast ahead of a repeat, or to the widening that it undoes."""
+    view = source = node.args[0]
+    while source.op in ("reshape", "permute"):
+        source = source.args[0]
+    undoes = source.op == "cast" and source.dtype == "float32" and node.dtype in HALVES
+    undoes = undoes and source.args[0].dtype == node.dtype
+    if view is source or not (undoes or source.op == "broadcast") or 0 in node.shape:
+        return None
+    (inner,) = view.args
+    return replace(view, args=(replace(node, args=(inner,), shape=inner.shape),), dtype=node.dtype)
+
+
 def _neutral_operand(node: Node) -> Node | None:
     """x * 1 and x / 1, and x + 0 for integers only: -0.0 + 0.0 is 0.0."""
     x, constant = node.args
@@ -79,6 +92,7 @@ for _names, _rule in (
     (["permute"], _permute_of_unit_axes),
     (["permute"], _permute_before_broadcast),
     (["cast"], _needless_cast),
+    (["cast"], _cast_before_views),
     (["add", "sub", "mul", "div"], _neutral_operand),
     (ops.ELEMENTWISE - {"copy"}, _broadcast_last),
 ):

@@ -155,7 +155,10 @@ class Decoder:
             sequence.drafts = Drafts(most, len(sequence.tokens) + int(self._room) - 1)
         tokens = yield from self._begin(sequence)
         answer.before, answer.reused = list(tokens), sequence.reused
-        follower = schema and schema.follower()
+        follower, sequence.wants_only_best = (
+            schema and schema.follower(),
+            settings.is_plain_greedy(),
+        )
         unprompted = [Sequence(tokens[-1:])] if settings.guidance_scale != 1 else []
         while True:
             self._require_one_table(len(sequence.tokens), len(tokens))
@@ -164,9 +167,8 @@ class Decoder:
             for plain in unprompted:
                 scores = processing.guided(logits, plain.next_scores, settings.guidance_scale)
             scores = process(scores, tokens)
-            tokens.append(
-                sampling.choose(follower(scores) if follower else scores, settings, random)
-            )
+            chosen = sampling.choose(follower(scores) if follower else scores, settings, random)
+            tokens.append(sequence.first_scored + chosen)
             self._note(answer, logits, scores, tokens[-1])
             answer.finish_reason = self._reason_to_end(tokens)
             answer.tokens.append(tokens[-1])

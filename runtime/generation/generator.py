@@ -11,6 +11,7 @@ import numpy as np
 
 from tvmcast.runtime.artifact.nesting import Record
 from tvmcast.runtime.core import capacity
+from tvmcast.runtime.core.symbolic import evaluate
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.model import Model
 from tvmcast.runtime.execution.profile import Profile
@@ -41,8 +42,15 @@ class Generator(Model):
         # A forked child has none of the threads that its parent's engine may be waiting for.
         engines = vars(self).setdefault("_engines", {})
         if os.getpid() not in engines:
-            engines.setdefault(os.getpid(), Engine(self._runner, capacity.free_memory() // 2))
+            engines.setdefault(os.getpid(), Engine(self._runner, self._free_memory() // 2))
         return engines[os.getpid()]
+
+    def _free_memory(self) -> int:
+        if not (gpu := self._instance.default_gpu()):
+            return capacity.free_memory()
+        free, plan = gpu.free_and_total_bytes()[0], self._instance.program.functions["main"].plan
+        # The weights may or may not be there yet.
+        return max(free - sum(evaluate(spec.nbytes, {}) for spec in plan.constants), free // 4)
 
     @property
     def memory_budget(self) -> int:

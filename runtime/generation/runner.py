@@ -47,6 +47,8 @@ class Runner:
             steps("token"),
             steps("batch"),
         )
+        self._finds_best = generation["is_causal"] and interfaces["token"].outputs > 1
+        """Whether `token` also gives the best token and its score, as it does on a GPU."""
         batch = interfaces.get("batch")
         self._batch_takes = [spec.name for spec in batch.constraints.inputs] if batch else []
         self.has_only_keys = all(isinstance(spec, KeysSpec) for spec in self._specs)
@@ -81,10 +83,17 @@ class Runner:
         state = sequence.state
         state.reserve(count)
         step, sizes = steps.choose(step_shapes(given, state, count))
-        outputs = step(self._instance, sizes, given, state, count, run)
-        logits, encoded = put_together(step.interface.result, outputs)
+        # What the host reads takes no memory of a GPU's, and no wait of its own.
+        likes: dict[int, np.ndarray | None] = {0: _NUMPY}
+        if self._finds_best and steps is self._token:
+            likes = {0: None, 1: _NUMPY} if sequence.wants_only_best else {0: _NUMPY, 1: None}
+        outputs = step(self._instance, sizes, given, state, count, run, likes)
+        logits, encoded, *best = put_together(step.interface.result, outputs)
         sequence.encoded = encoded or sequence.encoded
-        return arrays.to_numpy(Array(arrays.on_host(logits), self._dtype))
+        if logits is None:
+            sequence.first_scored = int(best[0][0])
+            return best[0][None, None, 1:]
+        return arrays.to_numpy(Array(logits, self._dtype))
 
     def _run(self, sequence: Sequence, tokens: list[int], scored: int) -> np.ndarray:
         """Gives `main` the tokens after those read, and returns the scores of the last few."""

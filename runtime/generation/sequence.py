@@ -26,6 +26,8 @@ class Sequence:
         self.prompt = len(self.tokens)
         """How many of the tokens came as a prompt."""
         self.scores: np.ndarray | None = None
+        self.wants_only_best, self.first_scored = False, 0
+        """If it does, `scores` may have only that token's. They start with `first_scored`'s."""
         self.length = self.reused = self.row = 0
         """How many tokens `state` holds, how many of them another sequence read, and its row."""
         self.state: State | None = None
@@ -45,6 +47,7 @@ class Sequence:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
+        self.first_scored = 0
         if self.ahead and self.ahead[0][0] == token:
             self.length, self.scores = self.length + 1, self.ahead.popleft()[1]
         else:
@@ -60,6 +63,7 @@ class Sequence:
         """Frees its state. The engine will read its tokens again."""
         self.state, self.length, self.row, self.encoded, self.scores = None, 0, 0, [], None
         self.ahead.clear()
+        self.first_scored = 0
 
     def fork(self) -> Self:
         """A sequence with the same tokens. The engine gives it a copy of this one's state."""

@@ -96,6 +96,11 @@ def _setting(check: Check, off: Any = None) -> Any:
     return dataclasses.field(default=off, metadata={"check": check})
 
 
+_NOTHING_TO_GREEDY = """max_new_tokens max_length max_time stop_strings seed temperature top_k top_p
+    min_p cache_prompt drafts use_cache prefill_chunk_size prompt_lookup_num_tokens eos_token_id
+    pad_token_id bos_token_id""".split()  # noqa: SIM905
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The settings that are applied. Each is off at its default."""
@@ -159,6 +164,11 @@ class Settings:
     use_cache: bool = _setting(_flag, True)
     prefill_chunk_size: int | None = _setting(_integer(1))
     prompt_lookup_num_tokens: int | None = _setting(_integer(1))
+
+    def is_plain_greedy(self) -> bool:
+        """Whether each token is the model's best, and nothing else is read from its scores."""
+        others = (x for x in dataclasses.fields(self) if x.name not in _NOTHING_TO_GREEDY)
+        return all(getattr(self, field.name) == field.default for field in others)
 
     def require_off(self, *names: str) -> None:
         """Refuses settings that cannot be applied to this model, or at this length."""

@@ -12,7 +12,7 @@ from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.execution import arrays
 from tvmcast.runtime.execution.arrays import Tensor
 
-_LEAST_ROOM = 128
+_LEAST_ROOM, _ROUND = 128, 4096
 
 
 class KeysSpec(NamedTuple):
@@ -209,6 +209,11 @@ class State:
         """Makes room for `count` more positions. With `keeps_all`, no window drops any."""
         for group in self._growing():
             group.reserve(count, keeps_all)
+
+    def room(self) -> int:
+        """How many more positions fit before some memory moves. With no keys, some round number."""
+        rooms = (group.block.values.shape[3] - group.held for group in self._growing())
+        return min(rooms, default=_ROUND - self.length % _ROUND)
 
     def lengths(self, count: int) -> list[int]:
         """For each of `windows_of`, the positions held after `count` more. A step takes these."""

@@ -16,7 +16,6 @@ from tvmcast.compiler.frontends.transformers.internals import (
 )
 from tvmcast.runtime.generation.state import KeysSpec, RecurrentSpec, Spec, State
 
-_ON_HOST = torch.empty(0, device="cpu")
 _shadows: weakref.WeakKeyDictionary[Cache, "Shadow"] = weakref.WeakKeyDictionary()
 _RECURRENT = ("conv_states", "recurrent_states")
 
@@ -142,7 +141,7 @@ class Layout(NamedTuple):
         return ((cache.layers[at], empty.layers[at]) for at in numbers)
 
 
-def _can_go_on(cache: Any, layout: Layout, batch: int) -> bool:
+def _can_go_on(cache: Any, layout: Layout, batch: int, device: torch.device) -> bool:
     """Whether the cache is as this model would have left it, for this batch."""
     if _specs_in(cache) != layout.specs or tuple(filled_slots(cache)) != layout.slots:
         return False
@@ -152,7 +151,7 @@ def _can_go_on(cache: Any, layout: Layout, batch: int) -> bool:
     pairs = layout.recurrent_layers(cache)
     return (
         len(held) == len(dict(held))
-        and all(x.is_cpu and len(x) == batch for x in tensors)
+        and all(x.device == device and len(x) == batch for x in tensors)
         and all(x.has_previous_state == y.has_previous_state for x, y in pairs)
     )
 
@@ -163,8 +162,9 @@ class Shadow:
     Whatever replaces those views, as beam search and cropping do, is taken over at the next step.
     """
 
-    def __init__(self, layout: Layout, batch: int) -> None:
-        self.memory, self._layout = State(layout.specs, batch, _ON_HOST), layout
+    def __init__(self, layout: Layout, batch: int, device: torch.device) -> None:
+        self.memory = State(layout.specs, batch, torch.empty(0, device=device))
+        self._layout, self._device = layout, device
         self._views: list[torch.Tensor] = []
 
     def _is_shown_in(self, cache: Any) -> bool:
@@ -177,15 +177,15 @@ class Shadow:
         return all(x.has_previous_state == y.has_previous_state for x, y in pairs)
 
     @classmethod
-    def of(cls, cache: Any, layout: Layout, batch: int) -> "Shadow | None":
+    def of(cls, cache: Any, layout: Layout, batch: int, device: torch.device) -> "Shadow | None":
         """Finds or makes a cache's shadow. None if another model or batch filled the cache."""
         known = _shadows.get(cache)
         is_same = known and known._layout is layout and known.memory.batch == batch
-        if known and is_same and known._is_shown_in(cache):
+        if known and is_same and known._device == device and known._is_shown_in(cache):
             return known
-        shadow, lengths = cls(layout, batch), lengths_in(cache)
+        shadow, lengths = cls(layout, batch, device), lengths_in(cache)
         if any(lengths):
-            if len(lengths) > 1 or not _can_go_on(cache, layout, batch):
+            if len(lengths) > 1 or not _can_go_on(cache, layout, batch, device):
                 return None
             shadow.memory.start_from(layout.tensors_in(cache), *lengths)
         _shadows[cache] = shadow
@@ -202,7 +202,7 @@ class Shadow:
             layer.has_previous_state |= empty.has_previous_state
             layer.conv_kernel_size |= empty.conv_kernel_size
             layer.dtype, layer.device = empty.dtype, empty.device
-            layer.cumulative_length_linear = torch.tensor(memory.length, device="cpu")
+            layer.cumulative_length_linear = torch.full((), memory.length, device=self._device)
 
 
 def fill(cache: Any, numbers: Sequence[int], pairs: Sequence[torch.Tensor], length: int) -> None:

@@ -55,13 +55,14 @@ def _layout(
 def _filled_in(named: dict[str, Any], tokens: str, past: int, takes_mask: bool) -> None:
     """Fills in arguments, so that one graph serves any padding and any number of drafts."""
     (batch, count), prefix = named[tokens].shape[:2], "decoder_" * tokens.startswith("decoder_")
+    device = named[tokens].device
     if takes_mask and not prefix and "attention_mask" not in named:
-        named["attention_mask"] = torch.ones(batch, past + count, dtype=torch.int64, device="cpu")
+        named["attention_mask"] = torch.ones(batch, past + count, dtype=torch.int64, device=device)
     mask, positions = (named.get(prefix + name) for name in ("attention_mask", "position_ids"))
     if mask is not None and getattr(mask, "shape", None) != (batch, past + count):
         raise NotOneGraph("its attention mask is not [batch, past and new tokens]")
     if isinstance(kept := named.get(steps.LOGITS_TO_KEEP), int) and kept > 1 and count > 1:
-        named[steps.LOGITS_TO_KEEP] = torch.arange(count, device="cpu")[-kept:]
+        named[steps.LOGITS_TO_KEEP] = torch.arange(count, device=device)[-kept:]
     if batch > 1 and getattr(positions, "shape", None) == (1, count):
         named[f"{prefix}position_ids"] = named[f"{prefix}position_ids"].expand(batch, count)
 
@@ -115,10 +116,11 @@ def call(
         raise NotOneGraph(reason or "it is given a cache, and no tokens")
     if named.get("use_cache") is False:
         raise NotOneGraph("it is given a cache, and told not to use it")
+    device = next(variants.subject.module.parameters(), named[tokens]).device
     layout = _layout(variants, forward, named, (cache_name, tokens))
     (own, cross), (batch, count) = caches.parts(named.pop(cache_name)), named[tokens].shape[:2]
     named["tvmcast_cross"] = crossed = caches.filled_tensors(cross)
-    shadow = Shadow.of(own, layout, batch)
+    shadow = Shadow.of(own, layout, batch, device)
     if not shadow or (crossed and not all(map(cache.is_updated.get, layout.crossed))):
         raise NotOneGraph("its cache was not filled by this model, for this batch")
     memory = shadow.memory
@@ -139,7 +141,9 @@ def call(
     with profiler_span("optimized model"):
         outputs = step(variant.model()._instance, sizes, tensors, memory, count)
     # The cache stands in the place of the first length.
-    result, new_pairs = put_together(variant.interface.result, [*outputs, *tensors, cache])
+    result, new_pairs = put_together(
+        variant.interface.result, [*variant.placed(outputs), *tensors, cache]
+    )
     shadow.show(own, keeps_all)
     if new_pairs:
         caches.fill(cross, layout.crossed, new_pairs, new_pairs[0].shape[2])

@@ -66,6 +66,13 @@ def _with_positions(model: PreTrainedModel, layout: Layout, /, **named: Any) -> 
     )
 
 
+def _with_best(step: Callable[..., Any], /, *args: Any, **named: Any) -> object:
+    """A token's step that also gives the best token and its score, for greedy decoding."""
+    logits, encoded = step(*args, **named)
+    score, token = logits[0, -1].max(0)
+    return logits, encoded, torch.stack([token.float(), score.float()])
+
+
 def _with_images(
     template: Template, is_first: bool, model: PreTrainedModel, layout: Layout, /, **named: Any
 ) -> object:
@@ -101,19 +108,19 @@ def trace(
     model: PreTrainedModel,
     processor: object,
     policy: Policy | None,
-    is_for_cpu: bool,
+    family: str,
     progress: Progress,
 ) -> tuple[Traced, dict[str, Any]]:
-    """Traces the model's `main` and `token`, any image encoder, and for a CPU its `batch`.
+    """Traces the model's `main` and `token`, any image encoder, and its `batch`.
 
-    Also returns the `generation` of its manifest.
+    Also returns the `generation` of its manifest. `family` is that of the target's kernels.
     """
     _require_usual_loop(model)
     if not images.has_encoder(model):
         inputs.require_one_modality(model)
     encoder = images.trace(model, processor, progress) if images.has_encoder(model) else None
     try:
-        return _trace(model, encoder, policy, is_for_cpu, progress)
+        return _trace(model, encoder, policy, family, progress)
     except CaptureError as error:
         if not rope.is_dynamic(model.config):
             raise
@@ -127,7 +134,7 @@ def _trace(
     model: PreTrainedModel,
     encoder: images.Encoder | None,
     policy: Policy | None,
-    is_for_cpu: bool,
+    family: str,
     progress: Progress,
 ) -> tuple[Traced, dict[str, Any]]:
     example, dims = inputs.example_of(model, name := model.main_input_name)
@@ -135,7 +142,7 @@ def _trace(
     tokens = name if is_causal else "decoder_input_ids"
     first = {name: example} | ({} if is_causal else {tokens: token})
     layout = _layout(model, first, tokens)
-    if is_for_cpu:
+    if family != "plain":
         layout = layout._replace(specs=tuple(narrow_keys.narrowed(x, policy) for x in layout.specs))
     generation = describing.describe(model, layout.specs, encoder and encoder.description)
 
@@ -167,8 +174,14 @@ def _trace(
             main.functions |= encoder.functions
         else:
             main = traced(functools.partial(causal, tvmcast_is_first=is_first), prompt, {})
-        step = traced(causal, {name: token}, {})
-        if is_for_cpu and "left" in generation["padding"] and (counts or causal is not _causal):
+        step = traced(
+            functools.partial(_with_best, causal) if family == "gpu" else causal, {name: token}, {}
+        )
+        if (
+            family != "plain"
+            and "left" in generation["padding"]
+            and (counts or causal is not _causal)
+        ):
             takes = {
                 "attention_mask": layout.used,
                 "position_ids": positions.takes_positions(model),

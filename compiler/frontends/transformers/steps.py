@@ -67,7 +67,7 @@ class _TracedLayer(DynamicLayer):
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         count = keys.shape[2]
-        positions = torch.arange(count) + self._held
+        positions = torch.arange(count, device=keys.device) + self._held
         self._past, self._held, self.is_initialized = self._past + count, self._held + count, True
         self.keys, self.values = (
             self._extended(buffer, positions, new)

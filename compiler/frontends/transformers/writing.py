@@ -33,7 +33,7 @@ def samples_by(
 
     Half of the samples open with the token that begins a text. Several are joined in each row.
     """
-    traced, generation = traced or generators.trace(model, processor, policy, True, progress)
+    traced, generation = traced or generators.trace(model, processor, policy, "cpu", progress)
     built = build(traced, policy, host(), progress)
     writer = Generator(built.arguments, built.interfaces, built.program)
     writer._generation = generation | {"settings": {}}

@@ -160,7 +160,8 @@ class Evaluator(Loops):
         """What a query's weighted values are multiplied by, given the sum of its weights."""
         is_zero = total.equals(0.0)
         if not attention.attrs["zero_rows"]:
-            is_zero = is_zero & self.size(attention.args[1].shape[1]).equals(0)
+            keys = attention.args[1].shape[1] if attention.args[1:] else attention.attrs["keys"]
+            is_zero = is_zero & self.size(keys).equals(0)
         return is_zero.select(0.0, 1.0 / total)
 
     def computed_index(

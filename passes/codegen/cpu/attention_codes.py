@@ -7,12 +7,11 @@ import math
 from typing import NamedTuple
 
 from tvmcast.passes.codegen.builder.loops import divides
-from tvmcast.passes.codegen.cpu.integer import ROUNDER
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node, topological
 from tvmcast.passes.ir.ops import apply
-from tvmcast.passes.transforms.codes import TINIEST
+from tvmcast.passes.transforms.codes import ROUNDER, TINIEST
 from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.runtime.core.symbolic import estimate, minimum
 

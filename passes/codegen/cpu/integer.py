@@ -12,14 +12,8 @@ from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.indexing import stride
 from tvmcast.passes.ir.ops import apply
 from tvmcast.passes.transforms import contraction, experts
-from tvmcast.passes.transforms.codes import QUAD, TINIEST, Codes
+from tvmcast.passes.transforms.codes import QUAD, ROUNDER, TINIEST, Codes
 from tvmcast.runtime.core.symbolic import product
-
-ROUNDER = 1.5 * 2**23
-"""Added to a float32, this leaves the nearest integer in the low bits.
-
-A minimum stands between it and the product before it, which only some CPUs would fuse with it.
-"""
 
 
 @dataclass(frozen=True)
@@ -70,6 +64,7 @@ class CpuKernels:
 
         def as_bytes(values: Node) -> Node:
             scaled = ops.mul(values, ops.div(float(levels), largest))
+            # The minimum also keeps the product from the sum, which only some CPUs would fuse.
             shifted = ops.add(apply("minimum", scaled, float(levels)), ROUNDER + offset)
             return ops.cast(ops.bitcast(shifted, "int32"), "uint8")
 

@@ -20,7 +20,7 @@ from tvmcast.passes.transforms import contraction, experts, prequantised
 from tvmcast.passes.transforms.attention import FOR_TRAINING, has_few_queries
 from tvmcast.passes.transforms.codes import rows_at
 from tvmcast.passes.transforms.contraction import at_most
-from tvmcast.runtime.core.dtypes import HALVES, ITEMSIZE, widened
+from tvmcast.runtime.core.dtypes import ITEMSIZE, widened
 from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate, product
 
 # Each panel passes over the left operand. If every step there is a cache miss, a copy is quicker.
@@ -181,18 +181,10 @@ def _as_bools(mask: Node) -> Node | None:
     return mask.args[0] if is_choice and mask.args[0].shape == mask.shape else None
 
 
-def _as_stored(x: Node) -> Node:
-    """An operand from before any cast that only widened it."""
-    if x.op in ops.VIEWS:
-        return ops.retyped(x, (_as_stored(x.args[0]),))
-    is_widened = x.op == "cast" and x.args[0].dtype in HALVES and x.dtype == "float32"
-    return x.args[0] if is_widened else x
-
-
 def _pack_attention(node: Node, _: bool, machine: Machine) -> Node:
     query, key, value, *rest = node.args
     if node.op == "attention" and has_few_queries(node):
-        operands = [query, _as_stored(key), _as_stored(value)]
+        operands = [query, contraction.as_stored(key), contraction.as_stored(value)]
         return node.with_args(*map(_dense_channels, operands), *rest)
     codes = attention_codes.operands(node, machine)
     if (

@@ -12,10 +12,17 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from tvm import ir, tirx
 
-from tvmcast.passes.codegen.builder.code import Buffer, Number, Value
+from tvmcast.passes.codegen.builder.code import (
+    Buffer,
+    Number,
+    Scope,
+    Value,
+    Variable,
+    storage_dtype,
+)
 from tvmcast.passes.codegen.builder.evaluator import Evaluator
 from tvmcast.passes.codegen.gpu.machine import THREADS, Gpu
-from tvmcast.passes.ir.graph import Graph
+from tvmcast.passes.ir.graph import Graph, Node, topological
 from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import (
     Atom,
@@ -29,6 +36,7 @@ from tvmcast.runtime.core.symbolic import (
     terms,
     unflatten,
 )
+from tvmcast.runtime.execution.gpu.code import ALIGNMENT
 
 _LIBRARY_NAMES = {"fmuladd": "fma", "roundeven": "rint"}
 _WRAPPING: dict[object, str] = {Value.__add__: "add", Value.__sub__: "sub", Value.__mul__: "mul"}
@@ -61,14 +69,55 @@ class Kernel(Evaluator):
         self.gpu = gpu
         self.blocks: Size = 0
         self.repeats: Size = 1
+        self.copies: list[tuple[int, int]] = []
+        """If it only copies: for each copy, which of its tensors are the source and the target."""
+        self.blocks_at_once = 0
+        """How many a multiprocessor must hold. Untold, nvcc spills a little to fit in one more."""
         self.shared_bytes = 0
+        self._shared: list[tuple[tuple[str, int], Buffer]] = []
+        self._spare = self._shared.copy()
         self.failure_address, self.call_number, self.repeat = map(
             self.parameter, ("failure", "call", "repeat")
         )
         self._axes = {"blockIdx.x": _MOST_BLOCKS, "threadIdx.x": THREADS}
         self._ids = [tirx.Var(name, "int32") for name in self._axes]
-        self.block, self.thread = (Value(self, var, "int32").convert("int64") for var in self._ids)
-        self.take_arguments(self.parameter)
+        self._block, self.thread = (Value(self, var, "int32").convert("int64") for var in self._ids)
+        self.block, self._all_results = self._block, self.results
+        self.take_arguments(self._argument)
+
+    def _argument(self, name: str) -> Value:
+        """A size that is negative is minus the address at which the size lies."""
+        value = self.parameter(name)
+        if not name.startswith("size"):
+            return value
+        size = Variable(value)
+        with self.when(value < 0):
+            size.set(self.memory(f"{name}_memory", 0 - value, "int64").load(0))
+        return size.get()
+
+    def add_part(self, rule: Callable[["Kernel"], None], root: Node, result: int | None) -> None:
+        """Gives `rule` the next blocks, for `root`: the whole kernel, or one `result` of it.
+
+        A launch may have more blocks than its sizes need, and those do nothing.
+        """
+        if result is not None:
+            self.root, self.results, self.nodes = root, [root], topological([root])
+            for places in (self.addresses, self.buffers):
+                places[root] = places[self._all_results[result]]  # type: ignore[assignment]
+        first, self.blocks, self.given, self._spare = self.blocks, 0, {}, self._shared.copy()
+        self.block = self._block - self.size(first)
+        self.scopes.append(Scope())
+        rule(self)
+        body = self.scopes.pop().body()
+        is_inside = (self.block >= 0) & (self.block < self.size(self.blocks))
+        is_whole = result is None and isinstance(self.blocks, int)
+        self.emit(body if is_whole else tirx.IfThenElse(is_inside.expr, body, None))
+        self.blocks = first + self.blocks
+
+    def position_of(self, tensor: Node) -> int:
+        """Which of the kernel's operands and results it is."""
+        addresses = list(self.addresses.values())
+        return addresses.index(self.addresses[tensor])
 
     def function(self, name: str) -> tirx.PrimFunc:
         assert self.shared_bytes <= self.gpu.shared_bytes
@@ -82,6 +131,8 @@ class Kernel(Evaluator):
             "tirx.kernel_launch_params": list(self._axes),
             "tirx.is_global_func": True,
         }
+        if self.blocks_at_once:
+            attrs["tirx.launch_bounds_min_blocks_per_sm"] = self.blocks_at_once
         return tirx.PrimFunc(self.parameters, body).with_attr(attrs)
 
     def call(self, name: str, dtype: str, *operands: Value | ir.Expr) -> Value:
@@ -150,12 +201,24 @@ class Kernel(Evaluator):
         return registers
 
     def shared_memory(self, dtype: str, size: int) -> Buffer:
+        """Parts that run side by side have blocks of their own, and so use the same arrays."""
+        for at, (kind, buffer) in enumerate(self._spare):
+            if kind == (dtype, size):
+                del self._spare[at]
+                return buffer
         self.shared_bytes += size * np.dtype(dtype).itemsize
         with self.hoisted(0):
             extent = [tirx.IntImm("int64", size)]
             var = tirx.decl_buffer(extent, dtype, self.name("shared"), scope="shared", layout=None)
             self.emit(tirx.AllocBuffer(var))
-        return Buffer(self, var, dtype)
+        self._shared.append(((dtype, size), Buffer(self, var, dtype)))
+        return self._shared[-1][1]
+
+    def fetched(self, address: Value, dtype: str) -> list[Value]:
+        """The raw values in the 16 bytes at `address`, by one load."""
+        registers = self.scratch(storage_dtype(dtype), count := ALIGNMENT // ITEMSIZE[dtype])
+        self.call("fetch", "int32", registers.address(0), address)
+        return [registers.load(at) for at in range(count)]
 
     def barrier(self) -> None:
         self.call("barrier", "int32")

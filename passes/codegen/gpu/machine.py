@@ -42,3 +42,5 @@ class Gpu:
     has_bfloat16: bool = True
     copies_in_background: bool = False
     """Whether it has `cp.async`."""
+    flushes_float16: bool = False
+    """Whether its matrix unit takes a subnormal float16 for zero."""

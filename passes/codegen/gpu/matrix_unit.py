@@ -67,6 +67,15 @@ class Wavefront:
                 target, name = words.address(at * _WORDS_IN_VECTOR), "get"
                 name = "load_matrices" if self._is_mma else name
                 kernel.call(name, "int32", target, shared, offset + square * SIDE * DEPTH_BYTES)
+        elif self.dtype == "float32":
+            # `ldmatrix` transposes only halves. These are the words that it would give.
+            for at in range(STEPS * self.unit.words):
+                later, further = (at & 1, at >> 1 & 1)[:: 1 if is_right else -1]
+                own = first + self.row + (square * SIDE + further * 8)
+                offset = tile.offset(self._part + (at // 4 * 8 + later * 4), own >> 2) + start
+                words.store(
+                    at, memory.load(((offset >> 2) + (own & 3)).convert("int64")).view("uint32")
+                )
         elif self._is_mma:
             vector = (first + line >> 3) + 2 * square
             offset = tile.offset(part * 8 + (self.lane & 7), vector) + start

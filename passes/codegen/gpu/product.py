@@ -10,14 +10,14 @@ With `cp.async` there are three stages, and otherwise two, with the next chunk h
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
 from tvmcast.passes.codegen.gpu.kernel import Kernel
 from tvmcast.passes.codegen.gpu.machine import SIDE, THREADS
 from tvmcast.passes.codegen.gpu.matrix_unit import STEPS, Wavefront
 from tvmcast.passes.codegen.gpu.staging import DEPTH_BYTES, VECTOR, Operand, Stager
-from tvmcast.runtime.core.dtypes import HALVES, ITEMSIZE
+from tvmcast.runtime.core.dtypes import ITEMSIZE
 
 Cell = tuple[Value, Value, Value]
 """A row, a column, and the sum there."""
@@ -49,19 +49,28 @@ def row_by_row(
 
 
 class Product:
-    """Uses the matrix unit for two 16-bit operands of one type, and scalar arithmetic otherwise.
+    """Uses the matrix unit for two operands of one type `in_unit`, and else scalar arithmetic.
 
     Half of the threads have the upper half of the rows.
     """
 
     def __init__(
-        self, kernel: Kernel, operands: tuple[Operand, Operand], tile: tuple[int, int], dtype: str
+        self,
+        kernel: Kernel,
+        operands: tuple[Operand, Operand],
+        tile: tuple[int, int],
+        dtype: str,
+        in_unit: Container[str],
     ) -> None:
         self.kernel, self.tile, self.dtype = kernel, tile, dtype
         (low, *others), unit = {operand.node.dtype for operand in operands}, kernel.gpu.matrix_unit
-        self._wave = Wavefront(kernel, unit, low) if unit and low in HALVES and not others else None
+        fits = low in in_unit and not others
+        self._wave = Wavefront(kernel, unit, low) if unit and fits else None
         staged, (rows, columns) = low if self._wave else dtype, tile
-        self._tiles = [Stager(kernel, x, lines, staged, None) for x, lines in zip(operands, tile)]
+        self._tiles = [
+            Stager(kernel, x, lines, staged, bool(self._wave), None)
+            for x, lines in zip(operands, tile)
+        ]
         self._stages = 3 if kernel.gpu.copies_in_background else 2
         self._stage_bytes = sum(each.nbytes for each in self._tiles)
         nbytes = max(self._stages * self._stage_bytes, band_bytes(rows // 2, columns, dtype))

@@ -1,14 +1,16 @@
-"""Rewrites sums and scatters that would leave most of a GPU idle."""
+"""Rewrites sums, scatters and attention that would leave most of a GPU idle."""
 
 from dataclasses import replace
 
+from tvmcast.passes.codegen.gpu.subwarp_attention import splits_keys
 from tvmcast.passes.ir import ops
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.transforms.contraction import at_most
-from tvmcast.runtime.core.symbolic import ceildiv, product
+from tvmcast.runtime.core.symbolic import ceildiv, estimate, product
 
 _TERMS_PER_BLOCK, _MOST_TERMS_IN_ONE_BLOCK, _FEW_ROWS = 4096, 32768, 16
 _MOST_IN_TURN = 64
+_BLOCKS_OF_KEYS, _MOST_PARTS, _FEWEST_KEYS, _USUAL_BATCH = 256, 32, 256, 4
 
 
 def _with_axes_last(x: Node, axes: list[int]) -> Node:
@@ -29,6 +31,21 @@ def in_two_levels(node: Node) -> Node:
     padded = ops.pad_axis(rows, -1, 0, parts * _TERMS_PER_BLOCK, ops.identity(combine, node.dtype))
     partial = ops.reduce(combine, ops.reshape(padded, [node.numel, parts, _TERMS_PER_BLOCK]), [2])
     return ops.reshape(ops.reduce(combine, partial, [1]), node.shape)
+
+
+def with_keys_in_parts(node: Node) -> Node:
+    """Many blocks each attend to a part of the keys, and a second kernel joins what they found.
+
+    Each part has two values after its features: its largest score, and the sum of its weights.
+    """
+    (batch, queries, heads, features), (_, keys, shared, _) = node.shape, node.args[1].shape
+    lines = (batch if isinstance(batch, int) else _USUAL_BATCH) * queries * shared
+    parts = min(_BLOCKS_OF_KEYS // max(estimate(lines), 1), _MOST_PARTS)
+    parts = min(parts, keys // _FEWEST_KEYS) if isinstance(keys, int) else parts
+    if not splits_keys(node) or parts < 2:
+        return node
+    found = replace(node, op="attention_parts", shape=(parts, batch, queries, heads, features + 2))
+    return ops.make("join_parts", [found], node.shape, keys=keys, zero_rows=node.attrs["zero_rows"])
 
 
 def with_targets_sorted(node: Node) -> Node:

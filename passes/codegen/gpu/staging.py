@@ -43,7 +43,14 @@ def _in_memory(node: Node, index: Shape) -> tuple[Node, Size] | None:
     return (node, flatten(broadcast_index(index, node), node.shape)) if node.op == "input" else None
 
 
-def _lies_in_vectors(node: Node, axis: int, length: int) -> bool:
+def address_of(kernel: Kernel, node: Node, index: Shape) -> Value:
+    """For a node that `lies_in_vectors`."""
+    found = _in_memory(node, index)
+    assert found is not None
+    return kernel.addresses[found[0]] + kernel.size(found[1]) * ITEMSIZE[node.dtype]
+
+
+def lies_in_vectors(node: Node, axis: int, length: int) -> bool:
     """Whether each run of `length` along `axis` is contiguous in memory, and aligned."""
     if not divides(length, node.shape[axis]):
         return False
@@ -58,10 +65,17 @@ class Stager:
     """Each thread `fetch`es its vectors of a tile, does other work, and then `put`s them."""
 
     def __init__(
-        self, kernel: Kernel, operand: Operand, lines: int, dtype: str, along_depth: bool | None
+        self,
+        kernel: Kernel,
+        operand: Operand,
+        lines: int,
+        dtype: str,
+        for_unit: bool,
+        along_depth: bool | None,
     ) -> None:
         """With no `along_depth`, the operand's own layout decides."""
         self.kernel, self.operand, self.lines, self.dtype = kernel, operand, lines, dtype
+        self._unit = kernel.gpu.matrix_unit if for_unit else None
         self.length, node = VECTOR // ITEMSIZE[dtype], operand.node
         self.depth, self.nbytes = DEPTH_BYTES // ITEMSIZE[dtype], lines * DEPTH_BYTES
         self.along_depth = (
@@ -69,7 +83,7 @@ class Stager:
         )
         self.pitch = DEPTH_BYTES if self.along_depth else lines * ITEMSIZE[dtype]
         self._axes = (operand.line_axis, operand.depth_axis)[:: 1 if self.along_depth else -1]
-        self.is_direct = node.dtype == dtype and _lies_in_vectors(node, self._axes[1], self.length)
+        self.is_direct = node.dtype == dtype and lies_in_vectors(node, self._axes[1], self.length)
         self._in_background = self.is_direct and kernel.gpu.copies_in_background
         each, thread = self.pitch // VECTOR, kernel.thread.convert("int32")
         shares = (thread + start for start in range(0, self.nbytes // VECTOR, THREADS))
@@ -85,9 +99,11 @@ class Stager:
 
     def offset(self, row: Value, vector: Value | int) -> Value:
         """In bytes. A row is a line if the tile lies along the depth, and else a depth."""
-        unit = self.kernel.gpu.matrix_unit if self.dtype in HALVES else None
+        unit = self._unit
         if self.along_depth:
             vector = (row >> 1 & 3) ^ vector
+        elif unit and self.dtype == "float32":
+            vector = (row & 3) * 2 ^ vector
         elif unit:
             vector = (row & 7 if unit.name == "mma" else ((row >> 1) ^ (row >> 2)) & 2) ^ vector
         return row * self.pitch + vector * VECTOR
@@ -116,9 +132,7 @@ class Stager:
         kernel, node = self.kernel, self.operand.node
         rows, extent = (node.shape[axis] for axis in self._axes)
         run = kernel.index(first >> self.length.bit_length() - 1, extent // self.length)
-        found = _in_memory(node, self._index(kernel.index(row, rows), run * self.length))
-        assert found is not None
-        address = kernel.addresses[found[0]] + kernel.size(found[1]) * ITEMSIZE[self.dtype]
+        address = address_of(kernel, node, self._index(kernel.index(row, rows), run * self.length))
         return address, kernel.is_inside(row, rows) & kernel.is_inside(first, extent)
 
     def fetch(self, memory: Buffer, start: Value | int, line: Value, depth: Value) -> None:

@@ -4,6 +4,8 @@ from tvmcast.runtime.core.dtypes import ITEMSIZE
 from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate
 
 SMALL, LARGE = 64, 128
+PANEL, MOST_STREAMED = 32, 16
+"""The columns that a block streams at a time, and the most rows that it does so for."""
 DEPTH_UNIT = 64
 """A part of the depth is a multiple of this, which every dtype's chunk divides."""
 _ENOUGH_BLOCKS = 96

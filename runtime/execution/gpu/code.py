@@ -1,6 +1,6 @@
 """A build for a GPU, as data. It holds no code for the host."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -17,9 +17,15 @@ class LaunchSpec(NamedTuple):
     blocks: Size
     threads: int
     repeats: Size
+    copies: Sequence[Sequence[int]] = ()
+    """If it only copies, each source and target among the call's tensors."""
 
     def to_json(self) -> list[Any]:
-        return [self.function, *map(symbolic.to_json, self[1:])]
+        return [self.function, *map(symbolic.to_json, self[1:-1]), self.copies]
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> Self:
+        return cls._make([fields[0], *map(symbolic.from_json, fields[1:5]), *(fields[5:] or [()])])
 
 
 @dataclass(frozen=True)
@@ -32,23 +38,23 @@ class GpuCode:
     """For each kernel that can fail: the name of a built-in error, and the message."""
     image: bytes
     """For CUDA a fat binary (machine code and PTX) and then the source. For ROCm a code object."""
+    reads_sizes: bool = True
+    """Whether its kernels take a negative size for minus the address of the size."""
 
     def to_json(self) -> dict[str, Any]:
         launches = {
             name: [spec.to_json() for spec in specs] for name, specs in self.launches.items()
         }
-        listed = {"launches": launches, "checks": dict(self.checks)}
+        listed = {
+            "launches": launches,
+            "checks": dict(self.checks),
+            "reads_sizes": self.reads_sizes,
+        }
         return {"kind": self.kind, "architecture": self.architecture, **listed}
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any], image: bytes | memoryview) -> Self:
-        def spec(name: str, parameters: int, blocks: Any, threads: int, repeats: Any) -> LaunchSpec:
-            sizes = symbolic.from_json(blocks), threads, symbolic.from_json(repeats)
-            return LaunchSpec(name, parameters, *sizes)
-
-        launches = {
-            k: [spec(*entry) for entry in specs] for k, specs in document["launches"].items()
-        }
-        return cls(
-            document["kind"], document["architecture"], launches, document["checks"], bytes(image)
-        )
+        listed = document["launches"].items()
+        launches = {name: list(map(LaunchSpec.from_json, specs)) for name, specs in listed}
+        target, checks = (document["kind"], document["architecture"]), document["checks"]
+        return cls(*target, launches, checks, bytes(image), document.get("reads_sizes", False))

@@ -58,14 +58,23 @@ class _Graph:
 class Launches:
     """A kernel takes the failure word's address, its call and repeat, and words of the table."""
 
-    def __init__(self, module: Module, plan: Plan, calls: range, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, module: Module, plan: Plan, calls: range, sizes: Mapping[str, int], is_in_place: bool
+    ) -> None:
         self._module, self._vendor = module, module.gpu.vendor
         self._calls, self._launches = calls, list[_Launch]()
         words: list[int] = []
         places: list[tuple[int, int, int]] = []
+        inputs = len(plan.symbols)
+        outputs = inputs + len(plan.inputs)
+        same = {(inputs + given, outputs + made) for given, made in plan.in_place if is_in_place}
         for call in calls:
             kernel, positions = plan.calls[call]
             for spec in module.code.launches[kernel]:
+                if spec.copies and all(
+                    (positions[a], positions[b]) in same for a, b in spec.copies
+                ):
+                    continue
                 blocks, function = evaluate(spec.blocks, sizes), module.kernels[spec.function]
                 if blocks * spec.threads >= self._vendor.most_threads:
                     origin = plan.origins[call]

@@ -5,7 +5,9 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+import numpy as np
 
 from tvmcast.runtime.core.formulas import size_named
 from tvmcast.runtime.core.symbolic import evaluate
@@ -13,7 +15,8 @@ from tvmcast.runtime.errors import KERNEL_ERRORS, ArgumentError, TargetError
 from tvmcast.runtime.execution.gpu import checks, driver, memory
 from tvmcast.runtime.execution.gpu.code import ALIGNMENT, GpuCode
 from tvmcast.runtime.execution.gpu.driver import Gpu, GpuAddress
-from tvmcast.runtime.execution.gpu.launches import Launches, Module
+from tvmcast.runtime.execution.gpu.frames import Frame, Growing
+from tvmcast.runtime.execution.gpu.launches import Module
 from tvmcast.runtime.execution.memory import lay_out
 from tvmcast.runtime.execution.plan import Plan, Timings
 
@@ -52,37 +55,16 @@ def _holds(word: checks.FailureWord, stream: int, table: Sequence[int], position
     return condition.value and not word.is_set
 
 
-class _Frame(NamedTuple):
-    """What one set of sizes needs."""
-
-    launches: list[Launches]
-    """Those of each block, or of the whole plan."""
-    symbols: list[int]
-    tensor_bytes: list[int]
-    slots: list[int]
-    scratch_bytes: int
-
-
-def _frame(module: Module, plan: Plan, named: tuple[tuple[str, int], ...]) -> _Frame:
-    sizes, runs = dict(named), [range(block.start, block.stop) for block in plan.blocks]
-    return _Frame(
-        [Launches(module, plan, calls, sizes) for calls in runs or [range(len(plan.calls))]],
-        [size_named(name, sizes) for name in plan.symbols],
-        [evaluate(spec.nbytes, sizes) for spec in (*plan.inputs, *plan.outputs)],
-        *lay_out([evaluate(slot, sizes) for slot in plan.slots]),
-    )
-
-
 class _Loaded:
     """The code and its weights on one GPU."""
 
     def __init__(self, code: GpuCode, plan: Plan, constants: Sequence[OnHost], gpu: Gpu) -> None:
         self.frame = functools.lru_cache(_KEPT_SIZES)(
-            functools.partial(_frame, Module(code, gpu), plan)
+            functools.partial(Frame, Module(code, gpu), plan)
         )
         sizes = (evaluate(spec.nbytes, {}) for spec in plan.constants)
         self.weights = [_uploaded(each, nbytes, gpu) for each, nbytes in zip(constants, sizes)]
-        self.recent = collections.deque[_Frame](maxlen=_RECENT_CALLS)
+        self.recent = collections.deque[Frame](maxlen=_RECENT_CALLS)
         self.deferred_word = checks.FailureWord(gpu)
 
 
@@ -90,7 +72,9 @@ class GpuRunner:
     """GPU code, bound to its constants, which are uploaded at the first call.
 
     An input or output at a `GpuAddress` is used where it is, on the caller's stream. Any other is
-    copied. A call waits for the GPU once if it copies or has a check, and otherwise not at all.
+    copied, except for an output at address 0, which is dropped.
+
+    A call waits for the GPU once if it copies or has a check, and otherwise not at all.
     It also waits to read the condition of each branch, and of each round of a loop.
     """
 
@@ -143,6 +127,22 @@ class GpuRunner:
                 if word.is_set:
                     raise self._explain(word.take())
 
+    def _frame(
+        self, loaded: _Loaded, sizes: Mapping[str, int], addresses: Sequence[int], may_grow: bool
+    ) -> tuple[Frame, bool]:
+        """Also says whether it is for bounds on the sizes, which kernels then read from memory."""
+        pairs = (
+            (addresses[x], addresses[len(self.plan.inputs) + y]) for x, y in self.plan.in_place
+        )
+        is_in_place = all(
+            isinstance(x, GpuAddress) and x == y and not x % ALIGNMENT for x, y in pairs
+        )
+        if may_grow and any(isinstance(size, Growing) for size in sizes.values()):
+            bounds = ((name, getattr(size, "most", size)) for name, size in sizes.items())
+            if (frame := loaded.frame(tuple(bounds), is_in_place)).covers(sizes):
+                return frame, True
+        return loaded.frame(tuple(sizes.items()), is_in_place), False
+
     def _enqueue(
         self,
         word: checks.FailureWord,
@@ -153,8 +153,13 @@ class GpuRunner:
         timings: Timings | None,
     ) -> None:
         gpu, loaded, inputs = word.gpu, self._loaded[word.gpu], len(self.plan.inputs)
-        frame, vendor, places = loaded.frame(tuple(sizes.items())), gpu.vendor, list(addresses)
-        # A generator's sizes come again only in its next answer, which is too rarely for a graph.
+        may_grow, vendor, places = (
+            self.code.reads_sizes and not is_captured,
+            gpu.vendor,
+            [*addresses],
+        )
+        frame, grows = self._frame(loaded, sizes, addresses, may_grow)
+        # A graph pays only for sizes that keep coming.
         is_warm = any(frame is each for each in loaded.recent)
         loaded.recent.append(frame)
         is_there = [isinstance(address, GpuAddress) for address in addresses]
@@ -163,21 +168,30 @@ class GpuRunner:
             for at in self._used
             if not (is_there[at] and frame.tensor_bytes[at]) or addresses[at] % ALIGNMENT
         ]
-        offsets, total = lay_out([frame.scratch_bytes, *(frame.tensor_bytes[at] for at in staged)])
+        regions = frame.scratch_bytes, 8 * len(frame.symbols)
+        offsets, total = lay_out([*regions, *(frame.tensor_bytes[at] for at in staged)])
+        specs = (*self.plan.inputs, *self.plan.outputs)
+        lengths = {at: evaluate(specs[at].nbytes, sizes) for at in staged if addresses[at]}
         with memory.scratch(gpu, stream, total, is_captured) as block:
-            for at, offset in zip(staged, offsets[1:]):
+            symbols = frame.symbols
+            if grows and symbols:
+                values = np.array([size_named(name, sizes) for name in self.plan.symbols], np.int64)
+                start = block.address + offsets[1]
+                vendor.upload(start, values.ctypes.data, values.nbytes, stream)
+                symbols = [-(start + 8 * at) for at in range(len(values))]
+            for at, offset in zip(staged, offsets[2:]):
                 places[at] = block.address + offset
-                if at < inputs and (nbytes := frame.tensor_bytes[at]):
+                if at < inputs and (nbytes := lengths.get(at)):
                     copy = vendor.copy if is_there[at] else vendor.upload
                     copy(places[at], addresses[at], nbytes, stream)
             slots = [block.address + offset for offset in frame.slots]
-            table = [*frame.symbols, *places, *loaded.weights, *slots, word.address]
+            table = [*symbols, *places, *loaded.weights, *slots, word.address]
             holds = functools.partial(_holds, word, stream, table)
             is_warm |= bool(self.plan.blocks)
             for number in self.plan.walk(holds) if self.plan.blocks else (0,):
                 frame.launches[number].run(table, stream, is_warm and not is_captured, timings)
             for at in staged:
-                if at >= inputs and (nbytes := frame.tensor_bytes[at]):
+                if at >= inputs and (nbytes := lengths.get(at)):
                     copy = vendor.copy if is_there[at] else vendor.download
                     copy(addresses[at], places[at], nbytes, stream)
 

@@ -103,9 +103,12 @@ class GpuTensor:
     def __iter__(self) -> Iterator[Self]:
         return map(self.__getitem__, range(self.shape[0]))
 
-    def __setitem__(self, index: Any, source: "GpuTensor") -> None:
+    def __setitem__(self, index: Any, source: "GpuTensor | int") -> None:
         self.address()
         target = self[index]
+        if isinstance(source, int):
+            filled = np.full(target.shape, source, self._phantom.dtype)
+            source = self.uploaded(filled, self.dtype, self.gpu)
         if (target.shape, target.dtype, target.gpu) != (source.shape, source.dtype, source.gpu):
             raise ValueError(f"cannot copy {source} into {target}")
         if not (target.is_contiguous() and source.is_contiguous()):

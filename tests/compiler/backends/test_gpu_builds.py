@@ -1,5 +1,7 @@
 """The real toolchains accept the kernels. `make sweep` builds every benchmark model."""
 
+import gzip
+import itertools
 import json
 import os
 import re
@@ -11,7 +13,7 @@ import gpu_code
 import models
 import pytest
 import torch
-from checks import HAS_GPU, ROOT, SWEEP, run_script, slow
+from checks import HAS_GPU, ROOT, SWEEP, in_sweep, run_script, slow
 from gpu_cases import bert, edges, resnet
 
 import tvmcast
@@ -66,18 +68,40 @@ def test_matrix_units_are_used_and_nothing_spills(
         assert ".amdhsa_code_object_version 5" in assembly
 
 
+@pytest.fixture
+def disassembler(toolchain):
+    def require(target):
+        toolchain(target[:4])
+        if not (tool := gpu_code.CUOBJDUMP if "cuda" in target else gpu_code.OBJDUMP).find():
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(tool.advice)
+
+    return require
+
+
 @pytest.mark.parametrize(
     ("target", "most"), [("cuda:sm_80", 4), ("cuda:sm_90", 4), ("rocm:gfx942", 8)]
 )
 @slow
-def test_the_main_loops_are_lean(target, most, toolchain):
+def test_the_main_loops_are_lean(target, most, disassembler):
     """`make gpu-code` prints these, and more."""
-    toolchain(target[:4])
-    if not (tool := gpu_code.CUOBJDUMP if "cuda" in target else gpu_code.OBJDUMP).find():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(tool.advice)
+    disassembler(target)
     product = gpu_code.figures("a @ b", target)
     assert product.per_matrix_instruction <= most
     assert product.spilled_bytes == gpu_code.figures("attention, 128", target).spilled_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "depth"),
+    [
+        case if case[1:] == ("int4", 4096) and case[0][-2:] in ("90", "42") else in_sweep(*case)
+        for case in itertools.product(gpu_code.TARGETS, gpu_code.TIERS, (4096, 14336))
+    ],
+)
+def test_one_row_streams_its_weights(target, precision, depth, disassembler):
+    disassembler(target)
+    stream = gpu_code.one_row(precision, target, depth)
+    assert stream.load_bytes == {16} and stream.spilled_bytes == 0
+    assert stream.per_weight <= (3 if precision == "float16" else 1.5)
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_75", "rocm:gfx942", "rocm:gfx1100"])
@@ -148,8 +172,13 @@ def test_the_kit_runs(toolchain, tmp_path):
     printed = subprocess.check_output(command, env=environment, text=True)
     assert str(tmp_path) in printed
     cases = json.loads((tmp_path / "kit" / "result.json").read_text())["cases"]
-    assert len(cases) == 5 and all(case["is_right"] and case["ms"] for case in cases)
-    (tmp_path / "kit" / "encoder-float32.tvmcast").write_bytes(b"damaged")
-    assert subprocess.run(command, env=environment, capture_output=True).returncode == 1
-    first, *others = json.loads((tmp_path / "kit" / "result.json").read_text())["cases"]
-    assert "cannot load" in first["failure"] and all(case["ms"] for case in others) and others[3:]
+    assert len(cases) == 11 and all(case["is_right"] and case["ms"] for case in cases)
+    (tmp_path / "kit" / "encoder-float32.tvmcast.gz").write_bytes(gzip.compress(b"damaged"))
+    (sanitizer := tmp_path / "compute-sanitizer").write_text('#!/bin/sh\nshift 6\nexec "$@"\n')
+    sanitizer.chmod(0o755)
+    environment["PATH"] += f"{os.pathsep}{tmp_path}"
+    again = subprocess.run([*command, "encoder", "matmul"], env=environment, capture_output=True)
+    document = json.loads((tmp_path / "kit" / "result.json").read_text())
+    first, second = document["cases"]
+    assert again.returncode == 1 and "cannot load" in first["failure"] and second["ms"]
+    assert [x["is_clean"] for x in document["sanitizer"].values()] == [True, True]

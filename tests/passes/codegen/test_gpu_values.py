@@ -4,6 +4,7 @@ ROCm's kernels are the same TIR that its code generator gets, printed as C for t
 """
 
 import dataclasses
+import functools
 import itertools
 import os
 
@@ -116,6 +117,29 @@ def test_the_emulator_counts_what_a_poor_layout_costs(schedule_for, monkeypatch)
     monkeypatch.setattr(Stager, "offset", lambda self, row, at: row * self.pitch + at * 16)
     monkeypatch.setattr(Stager, "__init__", lambda *given: stock(*given[:-1], False))
     assert all(assert_products_right(target, torch.float16, 1).values())
+
+
+def test_tf32_follows_pytorchs_setting(schedule_for, monkeypatch, request):
+    def function(a, b, image, taps):
+        return a @ b, b.T @ a.T, a[:, :99] @ b[:99, :70], nn.functional.conv2d(image, taps)
+
+    def errors():
+        actual = tvmcast.compile(function, args, target=target)(*args)
+        return [relative_error(*pair) > 1e-5 for pair in zip(actual, function(*args))], actual
+
+    args = randn(136, 104), randn(104, 136), randn(1, 8, 9, 9), randn(8, 8, 3, 3)
+    target = schedule_for("cuda:sm_80")
+    assert not any(errors()[0])
+    settings = torch.backends.cuda.matmul
+    request.addfinalizer(
+        functools.partial(setattr, settings, "fp32_precision", settings.fp32_precision)
+    )
+    settings.fp32_precision = "tf32"
+    monkeypatch.setenv("EMULATOR_COUNTS", "1")
+    with emulator.counting("bank_conflicts") as counted:
+        are_rounded, actual = errors()
+    assert all(are_rounded) and relative_error(actual, function(*args)) < 5e-4
+    assert not counted["bank_conflicts"]
 
 
 FAULTS = {

@@ -65,7 +65,7 @@ def test_only_the_ops_that_packing_makes_lack_a_plain_form():
     plain = {*tensors._STAGED, *ops.ELEMENTWISE, *ops.VIEWS, *ops.SOURCES, *rest.split()}
     lacking = {name for name, op in OPS.items() if name not in plain and "plain" not in op.rules}
     packed = "gemm integer_gemm quantize_rows non_finite_terms tiled_product to_tiles from_tiles"
-    packed += " round_group"
+    packed += " round_group round_rows streamed_product attention_parts join_parts side_by_side"
     assert lacking == set(packed.split())
 
 

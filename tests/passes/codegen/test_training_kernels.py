@@ -5,7 +5,8 @@ import functools
 
 import pytest
 import torch
-from checks import assert_same, check, kernels, on_host
+from checks import assert_same, check, in_sweep, kernels, on_host
+from models import relative_error
 from torch import nn, randn
 from torch.nn import functional as F
 
@@ -148,3 +149,35 @@ def test_a_weight_and_its_moments_share_a_kernel():
 
     assert len(kernels(check(lambda *x: step(*x)[:2], *torch.rand(4, 9, 33)))) == 1
     check(step, *torch.rand(4, 9, 33))
+
+
+def gradients_of(options, query, key, value, gradient, mask=None):
+    flash, operands = aten._scaled_dot_product_flash_attention_for_cpu, (query, key, value)
+    output, totals = flash(*operands, 0.0, *options, attn_mask=mask)
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(gradient, *operands, output, totals, 0.0, *options, attn_mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("target", "queries", "keys", "is_causal", "dtype"),
+    [
+        ("cuda:sm_80", (1, 2, 200, 20), (1, 2, 200, 20), True, torch.float16),
+        ("rocm:gfx942", (2, 4, 9, 72), (2, 2, 70, 72), False, torch.bfloat16),
+        in_sweep("cuda:sm_80", (2, 4, 3, 128), (2, 2, 70, 128), False, torch.bfloat16),
+        in_sweep("rocm:gfx1100", (1, 2, 150, 64), (1, 1, 140, 64), True, torch.float16),
+        in_sweep("rocm:gfx1201", (2, 2, 9, 40), (2, 2, 70, 40), False, torch.float16),
+    ],
+    ids=str,
+)
+def test_a_gpu_stores_no_scores(target, queries, keys, is_causal, dtype, schedule_for):
+    args = [randn(shape).to(dtype) for shape in (queries, keys, keys, queries)]
+    if not is_causal:
+        is_seen = torch.rand(2, 1, queries[2], keys[2]) < 0.7
+        is_seen[1, :, 2] = False
+        args.append(is_seen.log().to(dtype))
+    function = functools.partial(gradients_of, (is_causal,))
+    compiled = tvmcast.compile(function, tuple(args), target=schedule_for(target))
+    assert any(name.startswith("attention_gradients") for name in kernels(compiled))
+    assert not any("product" in name for name in kernels(compiled))
+    for ours, theirs in zip(compiled(*args), function(*(x.float() for x in args))):
+        assert relative_error(ours.float(), theirs) < (1e-3 if dtype is torch.float16 else 8e-3)

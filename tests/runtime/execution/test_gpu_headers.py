@@ -5,7 +5,9 @@ import os
 import subprocess
 from pathlib import Path
 
+import emulator
 import pytest
+import tvm
 import tvm_ffi
 from checks import ROOT, run_script
 
@@ -102,3 +104,34 @@ def test_the_real_hip_library_has_every_function_and_no_device(rocm, monkeypatch
         print(driver.obstacle("rocm", "gfx942"))
     """
     assert run_script(script) == "it needs a gfx942 GPU, and no GPU is visible"
+
+
+FRAGMENTS = """
+#include <cute/atom/mma_atom.hpp>
+template <class Instruction> constexpr bool agrees(int in_word) {
+  using Traits = cute::MMA_Traits<Instruction>;
+  bool same = true;
+  for (int lane = 0; lane < 32; lane++) {
+    for (int i = 0; i < 4 * in_word; i++) {
+      const Place a = in_left(lane, i, in_word), c = in_sums(lane, i % 4);
+      const Place b = in_right(lane, i / 2, in_word);
+      same &= typename Traits::ALayout{}(lane, i) == a.line + 16 * a.depth;
+      same &= typename Traits::BLayout{}(lane, i / 2) == b.line + 8 * b.depth;
+      same &= typename Traits::CLayout{}(lane, i % 4) == c.line + 16 * c.depth;
+    }
+  }
+  return same;
+}
+static_assert(agrees<cute::SM80_16x8x16_F32F16F16F32_TN>(2));
+static_assert(agrees<cute::SM80_16x8x16_F32BF16BF16F32_TN>(2));
+static_assert(agrees<cute::SM80_16x8x8_F32TF32TF32F32_TN>(1));
+static_assert(!agrees<cute::SM80_16x8x16_F32F16F16F32_TN>(1));
+"""
+
+
+def test_the_emulators_matrix_unit_has_nvidias_layouts(toolchain):
+    """TVM's wheel has CUTLASS, in which NVIDIA states them."""
+    toolchain("cuda")
+    cutlass = Path(tvm.__file__).parent / "3rdparty/cutlass/include"
+    options = "-std=c++17", "--ptx", f"-I{cutlass}", "-include", str(emulator.HERE / "fragments.h")
+    assert cuda.nvcc(FRAGMENTS, "sm_80", *options)

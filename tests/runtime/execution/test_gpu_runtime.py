@@ -11,9 +11,8 @@ import emulator
 import numpy as np
 import pytest
 import torch
-import transformers
 import tvm_ffi
-from checks import FIXTURES, SWEEP, assert_same, needs_emulator
+from checks import FIXTURES, assert_same, needs_emulator
 from emulator import pytorch
 from emulator.pytorch import to_gpu
 from torch import nn, randn
@@ -243,32 +242,6 @@ def test_torch_compile_takes_gpu_tensors_where_they_are(target, monkeypatch):
     (result,), counted = costs(lambda: compiled(*map(to_gpu, args)))
     assert counted == {"graph_launches": 1} and result.is_cuda
     assert_same(result.cpu().half(), function(*args)[0].half(), 2)
-
-
-@pytest.mark.parametrize("precision", ["float16", "int4"])
-def test_generation_keeps_its_cache_on_the_gpu(target, precision):
-    if (precision, target) != ("float16", "rocm:gfx942") and not SWEEP:
-        pytest.skip("`make sweep` runs it")
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=40, num_hidden_layers=1, num_key_value_heads=1, initializer_range=0.2, **sizes
-    )
-    model, prompt = transformers.LlamaForCausalLM(config).eval(), [[3, 9, 27, 1, 5, 8]]
-    ours = tvmcast.compile(model, target=target, precision=precision)
-    on_cpu = tvmcast.compile(model, precision=precision)
-    settings = {"max_new_tokens": 7, "eos_token_id": None, "cache_prompt": False, "drafts": False}
-    assert (
-        ours.generate(prompt, **settings).tolist() == on_cpu.generate(prompt, **settings).tolist()
-    )
-    tokens = ours.stream(prompt[0], **settings)
-    next(tokens)
-    with emulator.counting("graph_builds") as built:
-        counted = costs(lambda: next(tokens))[1]
-    assert counted["copied_bytes"] <= 8 + 4 * config.vocab_size and counted["synchronisations"] == 1
-    assert "allocations" not in counted and not built["graph_builds"]
-    tokens.close()
-    there = GpuTensor.uploaded(np.array(prompt), "int64", driver.current(target[:4]))
-    assert ours.generate(there, **settings).tolist() == ours.generate(prompt, **settings).tolist()
 
 
 @pytest.mark.parametrize("is_current", [True, False], ids=["its own code", "rebuilt"])

@@ -54,6 +54,7 @@ def stand_in_for(name, monkeypatch):
     target = targets.resolve(name)
     monkeypatch.setenv("TVMCAST_CACHE_MB", "0")
     monkeypatch.setenv("EMULATOR_WAVEFRONT", str(target.gpu.wavefront))
+    monkeypatch.setenv("EMULATOR_FLUSHES_FLOAT16", str(int(name == "rocm:gfx90a")))
     for kind in (cuda.CudaTarget, rocm.RocmTarget):
         monkeypatch.setattr(kind, "missing_tools", lambda _: None)
         monkeypatch.setattr(kind, "image", _as_source)

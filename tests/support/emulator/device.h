@@ -7,6 +7,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "fragments.h"
+
 #define __global__
 #define __device__
 #define __host__
@@ -23,7 +25,7 @@ struct Index {
   unsigned x;
 };
 extern Index threadIdx, blockIdx;
-extern int wavefront;
+extern int wavefront, flushes_float16;
 void wait_for_block();
 void wait_for_wavefront();
 // Fails the launch unless it is aligned and, if `is_global`, in this GPU's memory.
@@ -60,7 +62,15 @@ To same_bits(From from) {
 inline int tvmcast_barrier() { return wait_for_block(), 0; }
 inline float tvmcast_half_to_float(uint16_t bits) { return same_bits<_Float16>(bits); }
 inline uint16_t tvmcast_float_to_half(float value) { return same_bits<uint16_t>((_Float16)value); }
+inline int tvmcast_dot4(int a, int b, int sum) {
+  for (int at = 0; at < 32; at += 8) sum += int8_t(a >> at) * int8_t(b >> at);
+  return sum;
+}
 inline float from_float16(uint32_t word, int half) { return tvmcast_half_to_float(word >> 16 * half); }
+// gfx90a's matrix unit.
+inline float from_normal_float16(uint32_t word, int half) {
+  return flushes_float16 && !(word >> 16 * half & 0x7C00) ? 0 : from_float16(word, half);
+}
 inline float from_bfloat16(uint32_t word, int half) { return same_bits<float>(word >> 16 * half << 16); }
 
 INSTRUCTION float tvmcast_shuffle(float value, int lane) {
@@ -124,23 +134,30 @@ INSTRUCTION int load_matrices(uint32_t *to, const void *shared, int offset) {
 inline float matrix_a[16][16], matrix_b[16][16];
 using Reader = float (*)(uint32_t, int);
 
-INSTRUCTION float dot(int row, int column) {
+INSTRUCTION float dot(int row, int column, int depth = 16) {
   float sum = 0;
-  for (int k = 0; k < 16; k++) sum += matrix_a[row][k] * matrix_b[k][column];
+  for (int k = 0; k < depth; k++) sum += matrix_a[row][k] * matrix_b[k][column];
   return sum;
 }
 
-// Two of "Matrix Fragments for mma.m16n8k16 with floating point type", in the PTX ISA.
-template <Reader Element>
+inline float from_tf32(uint32_t word, int) {
+  return isfinite(same_bits<float>(word)) ? same_bits<float>((word + 0x1000) & ~0x1FFF) : same_bits<float>(word);
+}
+
+// Two of mma.m16n8k16, or with one value in each word of mma.m16n8k8.
+template <Reader Element, int InWord = 2>
 INSTRUCTION int mma(float *c, const uint32_t *a, const uint32_t *b) {
-  const int group = threadIdx.x % 32 >> 2, member = threadIdx.x % 4;
-  for (int i = 0; i < 8; i++) {
-    const int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
-    matrix_a[row][member * 2 + (i & 1) + (i >= 4 ? 8 : 0)] = Element(a[i / 2], i % 2);
-    matrix_b[member * 2 + (i & 1) + (i % 4 >= 2 ? 8 : 0)][group + i / 4 * 8] = Element(b[i / 2], i % 2);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4 * InWord; i++) {
+    const Place left = in_left(lane, i, InWord), right = in_right(lane, i % (2 * InWord), InWord);
+    matrix_a[left.line][left.depth] = Element(a[i / InWord], i % InWord);
+    matrix_b[right.depth][right.line + i / (2 * InWord) * 8] = Element(b[i / InWord], i % InWord);
   }
   wait_for_wavefront();
-  for (int i = 0; i < 8; i++) c[i] += dot(i % 4 < 2 ? group : group + 8, member * 2 + (i & 1) + i / 4 * 8);
+  for (int i = 0; i < 8; i++) {
+    const Place sum = in_sums(lane, i % 4);
+    c[i] += dot(sum.line, sum.depth + i / 4 * 8, 8 * InWord);
+  }
   return wait_for_wavefront(), 0;
 }
 
@@ -165,8 +182,9 @@ INSTRUCTION int amd(float *d, const uint32_t *left, const uint32_t *right) {
 }
 
 #define tvmcast_mma_float16 mma<from_float16>
+#define tvmcast_mma_float32 mma<from_tf32, 1>
 #define tvmcast_mma_bfloat16 mma<from_bfloat16>
-#define tvmcast_mfma_float16 amd<from_float16, 4>
+#define tvmcast_mfma_float16 amd<from_normal_float16, 4>
 #define tvmcast_mfma_bfloat16 amd<from_bfloat16, 4>
 #define tvmcast_wmma3_float16 amd<from_float16, 16>
 #define tvmcast_wmma3_bfloat16 amd<from_bfloat16, 16>

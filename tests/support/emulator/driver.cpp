@@ -19,6 +19,8 @@ int64_t emulator_other_captures, emulator_broken_captures;
 // While this is set, no event has happened until something waits.
 int64_t emulator_is_busy;
 int64_t emulator_graph_builds, emulator_argument_slots, emulator_events;
+// Those that were launched, alone or in a graph.
+int64_t emulator_kernels;
 }
 
 namespace {
@@ -123,6 +125,7 @@ int run(Node node, int64_t stream) {
   }
   if (node.launcher->gpu != chosen.back()) return kInvalid;
   wavefront = setting("EMULATOR_WAVEFRONT", 32), is_counting = setting("EMULATOR_COUNTS", 0);
+  flushes_float16 = setting("EMULATOR_FLUSHES_FLOAT16", 0), emulator_kernels++;
   emulator_last_stream = stream, emulator_last_gpu = chosen.back();
   return run_grid(node.launcher->run, pointers.data(), node.blocks, node.threads) ? kOk : kLaunchFailed;
 }

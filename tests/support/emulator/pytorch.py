@@ -9,7 +9,7 @@ import torch
 import emulator
 
 
-def _allocate(nbytes, index, stream=None):
+def allocate(nbytes, index, stream=None):
     emulator.install().emulator_allocate(
         ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(nbytes), index
     )
@@ -30,7 +30,7 @@ _KINDS = [type("OnGpu", (_OnGpu,), {"device": torch.device("cuda", at)}) for at 
 
 def _empty(shape, dtype, index):
     nbytes = math.prod(shape) * dtype.itemsize
-    memory = (ctypes.c_char * (nbytes + 1)).from_address(_allocate(nbytes + 1, index))
+    memory = (ctypes.c_char * (nbytes + 1)).from_address(allocate(nbytes + 1, index))
     raw = torch.frombuffer(memory, dtype=torch.uint8)[:nbytes]
     return raw.view(dtype).view(shape).as_subclass(_KINDS[index])
 
@@ -41,7 +41,7 @@ def to_gpu(tensor, index=0):
 
 def install(monkeypatch, kind):
     """Gives the current stream, whose `cuda_stream` a test may set."""
-    stream, stock = types.SimpleNamespace(cuda_stream=0), torch.empty
+    stock = torch.empty
 
     def empty(*sizes, **options):
         if getattr(device := options.get("device"), "type", None) != "cuda":
@@ -50,12 +50,17 @@ def install(monkeypatch, kind):
         return _empty(tuple(shape), options.get("dtype", torch.float32), device.index)
 
     monkeypatch.setattr(torch, "empty", empty)
+    return stand_in_for_the_runtime(monkeypatch, kind)
+
+
+def stand_in_for_the_runtime(monkeypatch, kind):
+    stream = types.SimpleNamespace(cuda_stream=0)
     monkeypatch.setattr(torch.version, "hip", "6.3" if kind == "rocm" else None)
     for name, function in {
         "is_initialized": lambda: True,
         "current_device": lambda: 0,
         "current_stream": lambda _: stream,
-        "caching_allocator_alloc": _allocate,
+        "caching_allocator_alloc": allocate,
         "caching_allocator_delete": lambda _: None,
         "empty_cache": lambda: None,
     }.items():

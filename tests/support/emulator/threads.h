@@ -14,13 +14,15 @@
 #include "device.h"
 
 Index threadIdx, blockIdx;
-int wavefront;
+int wavefront, flushes_float16;
 
 extern "C" {
 // Rounds of shared memory beyond the least. Stores of single values, as before an epilogue, are apart.
 int64_t emulator_bank_conflicts, emulator_scalar_store_conflicts;
 // Loads that use less than half of the 32-byte sectors that they touch.
 int64_t emulator_uncoalesced_loads;
+// The sectors that each launch reads, which memory must supply, and those that each block does.
+int64_t emulator_bytes_read, emulator_bytes_read_by_blocks;
 }
 
 namespace {
@@ -137,12 +139,19 @@ bool is_uncoalesced(const Access &access) {
   return sectors.size() > 1 && 2 * places.size() * access.bytes < sectors.size() * kSector;
 }
 
+std::set<uintptr_t> read_by_launch;
+
 void end_block() {
+  std::set<uintptr_t> sectors;
   for (auto &[_, access] : accesses) {
+    for (auto [_, address] : access.by_lane) {
+      if (access.is_global) sectors.insert(address / kSector);
+    }
     if (access.is_global) emulator_uncoalesced_loads += is_uncoalesced(access);
     else (access.is_scalar_store ? emulator_scalar_store_conflicts : emulator_bank_conflicts) += conflicts_in(access);
   }
-  accesses.clear();
+  emulator_bytes_read_by_blocks += kSector * sectors.size();
+  read_by_launch.merge(sectors), accesses.clear();
   for (Fiber &fiber : fibers) fiber.open.clear(), fiber.closed.clear(), fiber.visits.clear();
 }
 
@@ -156,6 +165,7 @@ bool run_grid(void (*run)(void **), void **values, unsigned blocks, unsigned thr
     has_faulted |= !run_block(threads);
     end_block();
   }
+  emulator_bytes_read += kSector * std::exchange(read_by_launch, {}).size();
   return !has_faulted;
 }
 }  // namespace

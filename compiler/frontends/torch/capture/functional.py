@@ -70,7 +70,8 @@ def _settle(graph: torch.fx.Graph) -> None:
             graph.erase_node(node)
         elif getattr(node.target, "overloadpacket", None) in _CONVERSIONS:
             source = node.all_input_nodes[0]
-            if node.meta["val"].dtype is source.meta["val"].dtype:
+            made, given = node.meta["val"], source.meta["val"]
+            if (made.dtype, made.device) == (given.dtype, given.device):
                 node.replace_all_uses_with(source)
                 graph.erase_node(node)
             else:

@@ -13,12 +13,11 @@ Few keys, and any operand that is not finite, take the float32 loops.
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
 from tvmcast.passes.codegen.cpu import attention_codes
 from tvmcast.passes.codegen.cpu.attention_codes import FEWEST_KEYS, MOST_IN_BLOCK, WEIGHT_LEVELS
-from tvmcast.passes.codegen.cpu.integer import ROUNDER
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.rules.attention import QueryBlock
 from tvmcast.passes.codegen.cpu.tile import Tile
 from tvmcast.passes.ir.graph import Node
-from tvmcast.passes.transforms.codes import TINIEST
+from tvmcast.passes.transforms.codes import ROUNDER, TINIEST
 from tvmcast.runtime.core.symbolic import Size, estimate
 
 # Operands below this give no product that overflows float32.

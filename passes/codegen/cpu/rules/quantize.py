@@ -11,11 +11,10 @@ import math
 from collections.abc import Callable
 
 from tvmcast.passes.codegen.builder.code import Value, Variable
-from tvmcast.passes.codegen.cpu.integer import ROUNDER
 from tvmcast.passes.codegen.cpu.kernel import Kernel
 from tvmcast.passes.codegen.cpu.rules.reduction import across_lanes
 from tvmcast.passes.ir.table import schedules
-from tvmcast.passes.transforms.codes import GROUP, RUN, SIGNS, TINIEST
+from tvmcast.passes.transforms.codes import GROUP, ROUNDER, RUN, SIGNS, TINIEST
 from tvmcast.runtime.core.symbolic import estimate
 
 

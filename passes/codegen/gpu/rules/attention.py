@@ -17,79 +17,27 @@ import math
 from tvmcast.passes.codegen.builder import elementwise
 from tvmcast.passes.codegen.builder.code import Buffer, Value, Variable
 from tvmcast.passes.codegen.gpu import subwarp_attention
+from tvmcast.passes.codegen.gpu.attention_block import LINES, AttentionBlock
 from tvmcast.passes.codegen.gpu.kernel import Kernel
-from tvmcast.passes.codegen.gpu.machine import SIDE, THREADS, MatrixUnit
-from tvmcast.passes.codegen.gpu.matrix_unit import STEPS, Wavefront
-from tvmcast.passes.codegen.gpu.product import band_bytes, row_by_row
-from tvmcast.passes.codegen.gpu.staging import Operand, Stager
 from tvmcast.passes.ir.graph import Node
 from tvmcast.passes.ir.table import schedules
-from tvmcast.runtime.core.dtypes import HALVES
-from tvmcast.runtime.core.symbolic import Size, ceildiv, estimate
-
-_KEYS, _CHUNK, _BAND = 64, STEPS * SIDE, 32
-_LARGEST_HEAD = 128
-"""A larger one would not fit the registers."""
+from tvmcast.passes.transforms.attention import dtype_for_matrix_unit
 
 
-class _Block:
-    def __init__(self, kernel: Kernel, anchor: Node, unit: MatrixUnit) -> None:
-        self.kernel, self.anchor = kernel, anchor
+class _Forward(AttentionBlock):
+    def __init__(self, kernel: Kernel, anchor: Node) -> None:
         query, key, value = anchor.args[:3]
-        batches, queries, heads, features = anchor.shape
-        self.wave = wave = Wavefront(kernel, unit, query.dtype)
-        self.rows = THREADS // kernel.gpu.wavefront * SIDE
-        self.batch, self.head, tile = kernel.block_in((batches, heads, ceildiv(queries, self.rows)))
-        self.top, self.origin = kernel.size(tile * self.rows), kernel.constant(0, "int32")
-        self.first_row = self.top + (wave.number * SIDE + wave.row).convert("int64")
-        self.width = _KEYS if estimate(features) <= _KEYS else _LARGEST_HEAD
-        shared_head, depths = (
-            self.head // (heads // key.shape[2]),
-            range(0, estimate(key.shape[3]), _CHUNK),
+        super().__init__(kernel, anchor.shape, [key])
+        self.anchor, shared_head = anchor, self.head // (query.shape[2] // key.shape[2])
+        self.keys, self.values = (
+            self.tiles(key, shared_head, True),
+            self.tiles(value, shared_head, False),
         )
-
-        def stager(x: Node, head: Size, lines: int, along_depth: bool) -> Stager:
-            operand = Operand(x, (self.batch, 0, head, 0), *(1, 3)[:: 1 if along_depth else -1])
-            return Stager(kernel, operand, lines, x.dtype, along_depth)
-
-        self.keys = {depth: stager(key, shared_head, _KEYS, True) for depth in depths}
-        self.values = {at: stager(value, shared_head, self.width, False) for at in (0, _CHUNK)}
-        asking = stager(query, self.head, self.rows, True)
-        self.starts, nbytes = {}, 0
-        for each in (*self.keys.values(), *self.values.values()):
-            self.starts[each], nbytes = nbytes, nbytes + each.nbytes
-        nbytes = max(nbytes, asking.nbytes, band_bytes(_BAND, self.width, "float32"))
-        self.memory = kernel.shared_memory("float32", nbytes // 4)
-        self.queries = [self._queries(asking, depth) for depth in depths]
-        self.mixed = [wave.zeros() for _ in range(0, estimate(features), SIDE)]
+        self.queries = self.held(query)
         self.largest, self.total = (
-            {row: Variable(kernel.constant(start, "float32")) for row, _ in unit.sums}
+            {row: Variable(kernel.constant(start, "float32")) for row, _ in self.wave.unit.sums}
             for start in (-math.inf, 0)
         )
-
-    def _queries(self, tile: Stager, depth: int) -> Buffer:
-        tile.fetch(self.memory, 0, self.top, self.kernel.size(depth))
-        self._land([tile], {tile: 0})
-        words = self.wave.fragment(tile, (self.memory, 0), self.wave.number * SIDE, 0, False)
-        self.kernel.barrier()
-        return words
-
-    def _land(self, tiles: list[Stager], starts: dict[Stager, int]) -> None:
-        for tile in tiles:
-            tile.put(self.memory, starts[tile])
-        self.kernel.commit_copies()
-        self.kernel.wait_for_copies()
-
-    def _fetch_keys(self, first: Value) -> None:
-        for depth, tile in self.keys.items():
-            tile.fetch(self.memory, self.starts[tile], first, self.kernel.size(depth))
-
-    def _add_products(self, sums: list[Buffer], left: Buffer, tile: Stager) -> None:
-        place, meets_sums = (self.memory, self.starts[tile]), not tile.along_depth
-        for at, square in enumerate(sums):
-            right = self.wave.fragment(tile, place, self.origin, at, True, meets_sums)
-            for step in range(STEPS):
-                self.wave.multiply(square, left, right, step)
 
     def _exponentiate(self, scores: list[Buffer], first: Value) -> None:
         """Turns the scores into weights, and shrinks what earlier keys have given."""
@@ -117,64 +65,79 @@ class _Block:
             self._scale(row, decay)
 
     def _scale(self, row: int, factor: Value) -> None:
-        for down, _, square, at in self.wave.cells(self.mixed):
+        for down, _, square, at in self.wave.cells(self.sums):
             if down == row:
                 square.store(at, square.load(at) * factor)
 
     def _step(self, first: Value) -> None:
-        self._land(list(self.keys.values()), self.starts)
-        for at, tile in self.values.items():
-            tile.fetch(self.memory, self.starts[tile], self.kernel.size(0), first + at)
-        scores = [self.wave.zeros() for _ in range(0, _KEYS, SIDE)]
-        for queries, tile in zip(self.queries, self.keys.values()):
-            self._add_products(scores, queries, tile)
-        self._land(list(self.values.values()), self.starts)
+        self.land(self.keys)
+        self.fetch(self.values, first)
+        scores = self.scores(self.queries, self.keys)
+        self.land(self.values)
         self._exponentiate(scores, first)
-        self._fetch_keys(first + _KEYS)
-        for at, tile in self.values.items():
-            weights = self.wave.as_left(scores[at // SIDE :][:STEPS])
-            self._add_products(self.mixed, weights, tile)
+        self.fetch(self.keys, first + LINES)
+        self.add_weighted(scores, self.values)
+
+    def _store_total(self, down: int, total: Value) -> None:
+        """For the backward pass, the logarithm of a softmax's divisor."""
+        kernel, query, queries = self.kernel, self.first_row + down, self.anchor.shape[1]
+        with kernel.when(self.wave.column.equals(0) & (query < kernel.size(queries))):
+            largest = self.largest[down].get()
+            value = largest.equals(-math.inf).select(0.0, largest + elementwise.apply("log", total))
+            kernel.store((self.batch, self.head, kernel.index(query, queries)), value, result=1)
 
     def emit(self) -> None:
-        kernel, anchor, wave = self.kernel, self.anchor, self.wave
+        kernel, anchor = self.kernel, self.anchor
         visible = kernel.size(anchor.args[1].shape[1])
         visible = visible.at_most(self.top + self.rows) if anchor.attrs["causal"] else visible
         with kernel.when(visible > 0):
-            self._fetch_keys(kernel.size(0))
-        with kernel.loop(0, (visible + (_KEYS - 1)) / _KEYS) as step:
-            self._step(step * _KEYS)
+            self.fetch(self.keys, kernel.size(0))
+        with kernel.loop(0, (visible + (LINES - 1)) / LINES) as step:
+            self._step(step * LINES)
         kernel.commit_copies()
         kernel.wait_for_copies()
-        for down, total in self.total.items():
-            self._scale(down, kernel.normaliser(anchor, wave.along_row("add", total.get())))
-        cells = (
-            (wave.number * SIDE + wave.row + row, wave.column + column, square.load(at))
-            for row, column, square, at in wave.cells(self.mixed)
-        )
-        _, queries, _, features = anchor.shape
-        for row, column, value in row_by_row(
-            kernel, self.memory, cells, (self.rows, self.width), _BAND
-        ):
-            with kernel.when(
-                (self.top + row < kernel.size(queries)) & (column < kernel.size(features))
-            ):
-                query, feature = (
-                    kernel.index(self.top + row, queries),
-                    kernel.index(column, features),
-                )
-                kernel.finish(anchor, (self.batch, query, self.head, feature), value)
+        for down, variable in self.total.items():
+            total = self.wave.along_row("add", variable.get())
+            self._scale(down, kernel.normaliser(anchor, total))
+            if anchor.further:
+                self._store_total(down, total)
+        for index, value in self.results():
+            kernel.finish(anchor, index, value)
 
 
-@schedules("attention", "gpu")
+@schedules("attention attention_with_totals", "gpu")
 def schedule(kernel: Kernel) -> None:
-    anchor, unit = kernel.find("attention"), kernel.gpu.matrix_unit
-    assert anchor is not None
-    (dtype, *others), head = (
-        {x.dtype for x in anchor.args[:3]},
-        max(estimate(x.shape[3]) for x in anchor.args[:3]),
-    )
-    fits = dtype in HALVES and not others and head <= _LARGEST_HEAD
-    if unit and fits and not subwarp_attention.splits_keys(anchor):
-        _Block(kernel, anchor, unit).emit()
+    anchor = kernel.find("attention") or kernel.root
+    has_unit = kernel.gpu.matrix_unit and dtype_for_matrix_unit(anchor)
+    if has_unit and (anchor.further or not subwarp_attention.splits_keys(anchor)):
+        _Forward(kernel, anchor).emit()
     else:
         subwarp_attention.SubWarps(kernel, anchor).emit()
+
+
+@schedules("attention_parts", "gpu")
+def in_parts(kernel: Kernel) -> None:
+    subwarp_attention.SubWarps(kernel, kernel.root).emit()
+
+
+@schedules("join_parts", "gpu")
+def join_parts(kernel: Kernel) -> None:
+    anchor = kernel.find("join_parts")
+    assert anchor is not None
+    (parts,), features = anchor.args, anchor.shape[-1]
+    with kernel.thread_in(anchor.shape) as (*line, feature):
+        largest, mixed, total = (
+            Variable(kernel.constant(start, anchor.dtype)) for start in (-math.inf, 0, 0)
+        )
+        with kernel.each(parts.shape[0]) as part:
+            largest.set(largest.get().at_least(kernel.value(parts, (part, *line, features))))
+        with kernel.each(parts.shape[0]) as part:
+            own = kernel.value(parts, (part, *line, features))
+            share = subwarp_attention.shrinking(own, largest.get())
+            for variable, at in ((mixed, feature), (total, features + 1)):
+                variable.set(
+                    kernel.fma(share, kernel.value(parts, (part, *line, at)), variable.get())
+                )
+        kernel.finish(
+            anchor, (*line, feature), mixed.get() * kernel.normaliser(anchor, total.get())
+        )

@@ -147,6 +147,7 @@ def copy_base(kernel: Kernel) -> None:
         if base.op != "input":
             kernel.store(index, kernel.value(base, index))
             return
+        kernel.copies.append((kernel.position_of(base), kernel.position_of(kernel.root)))
         with kernel.when(~kernel.addresses[base].equals(kernel.addresses[kernel.root])):
             kernel.store(index, kernel.value(base, index))
 
