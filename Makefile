@@ -94,7 +94,7 @@ differential: .venv/dev
 	done
 
 notebooks: build/opencl
-	printf '%s\n' notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" PYTHONPATH=$(abspath $<) xargs -n 1 -P 2 jupyter execute
+	PATH="$(abspath $(BIN)):$$PATH" PYTHONPATH=$(abspath $<) python notebooks/refresh.py $(ARGS)
 
 gpu-code: build/cuobjdump
 	$(BIN)/python benchmarks/gpu_code.py $(ARGS)

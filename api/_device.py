@@ -10,7 +10,7 @@ from tvmcast.compiler.backends.gpu import GpuTarget
 from tvmcast.compiler.frontends.torch.cpu_device import CpuBackend
 from tvmcast.compiler.frontends.torch.dynamo import default_backend
 from tvmcast.compiler.frontends.torch.gpu_device import GpuBackend
-from tvmcast.reports.graphs import PendingGraph
+from tvmcast.reports.pending import PendingGraph
 from tvmcast.runtime.device import backend, registration, trace
 from tvmcast.runtime.device.nodes import Shape, in_order
 from tvmcast.runtime.device.schemas import is_on_device

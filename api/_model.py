@@ -18,24 +18,27 @@ from tvmcast.compiler.originals import Originals
 from tvmcast.passes.codegen.cpu.machine import Machine
 from tvmcast.passes.ir import graph_json
 from tvmcast.passes.transforms.autocast import Precision
-from tvmcast.reports.explanation import Explanation
-from tvmcast.reports.graphs import Passes
+from tvmcast.reports.picture import Picture
+from tvmcast.reports.reporting import Reporting, with_limits
 from tvmcast.runtime.artifact import container, loading, manifest
 from tvmcast.runtime.core import markup
 from tvmcast.runtime.errors import ArgumentError, ArtifactError, UnsupportedOpError
 from tvmcast.runtime.execution.arguments import Arguments, ParameterNames
 from tvmcast.runtime.execution.dispatch import Shapes
 from tvmcast.runtime.execution.interface import Interface
-from tvmcast.runtime.execution.model import Model
+from tvmcast.runtime.execution.model import Model, Run
+from tvmcast.runtime.execution.plan import Plan
+from tvmcast.runtime.execution.profile import Profile
 from tvmcast.runtime.execution.program import Program
 from tvmcast.runtime.execution.structure import Constant
 from tvmcast.runtime.torch_compat import profiler_span
 
 
-class CompiledModel(Model):
+class CompiledModel(Model, Reporting):
     """What `tvmcast.compile` returns. Call it as you would call the model."""
 
     _default_library = torch.empty(0, device="cpu")
+    _profiled_last = "main"
     _span = staticmethod(functools.partial(profiler_span, "compiled model"))
 
     def __init__(
@@ -109,13 +112,19 @@ class CompiledModel(Model):
         weights = self._originals.verified(parts[0], parts[2].functions["main"])
         return stock.plain(*parts, weights, int64)
 
-    def explain(self) -> Explanation:
-        """Each op's precision and the reason for it, the kernels, and the memory they use."""
-        return Explanation(self._stages["main"], self._instance.program.functions["main"].plan)
+    def _reported(self, function: str | None) -> tuple[pipeline.Stages, Plan]:
+        if (name := function or "main") not in self._stages:
+            raise ArgumentError(f"unknown function {name!r}; it has {', '.join(self._stages)}")
+        return self._stages[name], self._instance.program.functions[name].plan
 
-    def passes(self) -> Passes:
-        """The graph before and after each pass."""
-        return Passes(self._stages["main"].history())
+    def graph(self, function: str | None = None) -> Picture:
+        """The model as a picture. After `profile`, that of what was timed, coloured by time."""
+        return super().graph(function or self._profiled_last)
+
+    def _profiled(self, call: Callable[[Run], object]) -> Profile:
+        profile = super()._profiled(call)
+        self._profiled_last = profile.function
+        return with_limits(profile, {self._stages[profile.function]: profile.sizes})
 
     def _artifact(self, program: Program) -> tuple[manifest.Document, dict[str, container.Chunks]]:
         return export.describe(
@@ -164,7 +173,7 @@ class CompiledModel(Model):
             [(s.name, s.dtype, s.shape) for s in (*inputs, *plan.outputs)],
         )
         return markup.page(
-            markup.tag("b", repr(self)), markup.tag("p", self.explain()._summary()), table
+            markup.tag("b", repr(self)), markup.tag("p", self.explain("main")._summary()), table
         )
 
     @property

@@ -10,13 +10,26 @@ from tvmcast._load import _opened
 from tvmcast._model import CompiledModel
 from tvmcast.compiler.frontends.onnx import reading
 from tvmcast.compiler.frontends.onnx.model import OnnxModel, OptionalInputs
+from tvmcast.compiler.pipeline import Stages
 from tvmcast.compiler.progress import Progress
+from tvmcast.reports.reporting import profiled_whole
 from tvmcast.runtime.artifact import container
 from tvmcast.runtime.errors import ArgumentError
+from tvmcast.runtime.execution.profile import Profile
+from tvmcast.runtime.execution.program import Instance
 
 
 class CompiledPieces(OnnxModel):
     """What `tvmcast.compile` returns for an ONNX model that is not one static graph."""
+
+    def profile(self, /, *args: object, **kwargs: object) -> Profile:
+        """The median time of each kernel of the pieces that these arguments run."""
+        self(*args, **kwargs)
+        return profiled_whole(functools.partial(self, *args, **kwargs), self._stages_of)
+
+    def _stages_of(self, instance: Instance, function: str) -> Stages | None:
+        found = (x for x in self.pieces if x._instance is instance and isinstance(x, CompiledModel))
+        return next((piece._stages[function] for piece in found), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a loaded model."""

@@ -6,15 +6,10 @@ import timing
 import torch
 from models import Case
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
-from tvm import tirx
 
 import tvmcast
-from tvmcast.compiler.backends import cpu, llvm, support
-from tvmcast.passes.codegen.builder.code import Value, Variable
-from tvmcast.passes.codegen.builder.loops import Loops
-from tvmcast.runtime.execution import threads
+from tvmcast.compiler import limits
 
-_CHAINS, _STEPS, _TASKS = 12, 200_000, 256
 # Weights up to this size may stay in the last cache from one call to the next.
 _CACHED_BYTES = 64 << 20
 
@@ -24,24 +19,7 @@ def _best_seconds(run: Callable[[], object]) -> float:
 
 
 def peak_flops() -> float:
-    """Independent chains of multiply-adds that never leave the registers."""
-    support.install_thread_pool()
-    target, address = cpu.host(), tirx.Var("address", "int64")
-    lanes = target.machine.lanes("float32")
-    code, values = Loops(lanes), torch.rand(_TASKS, _CHAINS, lanes)
-    memory = code.memory("values", Value(code, address, "int64"), "float32")
-    with code.parallel(_TASKS, _TASKS * _STEPS) as task:
-        places = [code.size((task * _CHAINS + at) * lanes) for at in range(_CHAINS)]
-        chains = [Variable(memory.load(place, lanes)) for place in places]
-        with code.each(_STEPS):
-            for chain in chains:
-                chain.set(code.fma(chain.get(), 0.75, 0.5))
-        for place, chain in zip(places, chains):
-            memory.store(place, chain.get())
-    function = tirx.PrimFunc([address], code.scopes[0].body()).with_attr("global_symbol", "peak")
-    module = llvm.llvm_module([function], target.tvm_target)
-    seconds = _best_seconds(lambda: threads.run(module["peak"], values.data_ptr(), [0], _TASKS))
-    return 2 * values.numel() * _STEPS / seconds
+    return max(limits.flops_a_second() for _ in range(5))
 
 
 def peak_bytes_per_second() -> float:
@@ -49,7 +27,7 @@ def peak_bytes_per_second() -> float:
     layer = torch.nn.Linear(*values.shape).eval()
     ours = tvmcast.compile(layer, (values[:1],))
     readers = values.sum, lambda: values @ values[0], lambda: ours(values[:1])
-    return values.nbytes / min(map(_best_seconds, readers))
+    return max(values.nbytes / min(map(_best_seconds, readers)), limits.bytes_a_second())
 
 
 def work(case: Case) -> dict[str, int]:

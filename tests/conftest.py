@@ -1,4 +1,5 @@
 import os
+import shutil
 
 # Workers share the cores, where a thread that spins while it waits holds the other worker up.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -50,6 +51,31 @@ def download():
             pytest.skip(f"the pretrained model cannot be downloaded: {error}"[:200])
 
     return load
+
+
+@pytest.fixture(scope="module")
+def show():
+    """Renders a report in a browser with no network, and fails on any request or dialog."""
+    from playwright.sync_api import sync_playwright
+
+    themes = {"light": "background:#fff;color:#111", "dark": "background:#111;color:#eee"}
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("install chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=chromium, chromium_sandbox=os.getuid() != 0
+        )
+        page, events = browser.new_context(offline=True).new_page(), []
+        page.on("request", events.append)
+        page.on("dialog", events.append)
+
+        def render(view, theme="light"):
+            page.set_content(f'<body style="{themes[theme]}">{view._repr_html_()}')
+            return page
+
+        yield render
+        browser.close()
+    assert not events
 
 
 @pytest.fixture

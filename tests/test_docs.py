@@ -1,3 +1,4 @@
+import json
 import pkgutil
 import re
 
@@ -44,3 +45,14 @@ def test_names_and_files_exist(page):
     ]
     for file in re.findall(r"`(?:\.\./)?([\w/]+\.py)`", text):
         assert any(source.endswith(f"/{file}") for source in sources), file
+
+
+@pytest.mark.parametrize(
+    "path", sorted(publish.ROOT.glob("notebooks/*.ipynb")), ids=lambda x: x.name
+)
+def test_a_notebook_has_small_outputs_and_no_paths(path):
+    text = path.read_text()
+    cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+    assert all(cell["execution_count"] for cell in cells), "run `make notebooks`"
+    assert sum(bool(cell["outputs"]) for cell in cells) >= len(cells) // 2 and len(text) < 400_000
+    assert not re.search(r"/(tmp|home|root|work|Users)/|site-packages", text)

@@ -149,7 +149,13 @@ def _inspect(options: Options) -> Report:
     """check an artifact and describe it, without loading its code"""
     from tvmcast.runtime.artifact import loading
 
-    with loading.reading(options.artifact) as (manifest, _, _):
+    with loading.reading(options.artifact) as contents:
+        if options.output:
+            from tvmcast.cli import drawing
+
+            _protect_inputs(options, (), options.artifact)
+            drawing.picture_of(contents, options.function).save(options.output)
+        manifest = contents.manifest
         return {
             "format_version": manifest["format_version"],
             "versions": {**manifest["versions"], "abi": manifest["abi"]},
@@ -312,7 +318,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", help="the model's name in replies. The default is the file's")
     add("--memory-budget", type=_positive, metavar="BYTES", help="for the state of all sequences")
     add("--threads", type=_positive)
-    command(_inspect)
+    add = command(_inspect)
+    add("--graph", dest="output", type=Path, metavar="FILE", help="draws it, as .svg or .html")
+    add("--function", default="main", help="which one to draw, such as a generator's token")
     add = command(_bench)
     add("--runs", type=_positive)
     add("--threads", type=_positive)

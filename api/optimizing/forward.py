@@ -1,5 +1,6 @@
 """The `forward` of an optimised module, which decides who runs each call."""
 
+import copy
 import functools
 import inspect
 import sys
@@ -17,12 +18,18 @@ from tvmcast.compiler.frontends.transformers import is_cache, is_pretrained
 from tvmcast.compiler.jit import calls
 from tvmcast.compiler.jit.kinds import AUTOCAST, ForPyTorch, NotOneGraph
 from tvmcast.compiler.jit.states import States
-from tvmcast.compiler.jit.variants import Subject, Variants
+from tvmcast.compiler.jit.variants import Subject, Variant, Variants
+from tvmcast.compiler.pipeline import Stages
 from tvmcast.compiler.precision.choosing import Rounding
 from tvmcast.compiler.rounded import RoundedWeights
+from tvmcast.reports.reporting import Reporting, profiled_whole
 from tvmcast.runtime.core import metrics
+from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.arguments import ParameterNames
 from tvmcast.runtime.execution.memory import Scratch
+from tvmcast.runtime.execution.plan import Plan
+from tvmcast.runtime.execution.profile import Profile
+from tvmcast.runtime.execution.program import Instance
 from tvmcast.runtime.policy import Policy
 from tvmcast.runtime.torch_compat import (
     calling_module,
@@ -47,7 +54,7 @@ def _callable_children(module: torch.nn.Module, path: str) -> Iterator[tuple[str
             yield place, child
 
 
-class Forward(Ours):
+class Forward(Ours, Reporting):
     """Pickles name this class. A copy of the module gets one of its own, which starts afresh."""
 
     def __init__(
@@ -194,6 +201,38 @@ class Forward(Ours):
         if variants:
             variants.refuse(refusal)
         return result
+
+    def _latest(self) -> Variant | None:
+        latest = self._states.subject.latest
+        return latest() if latest else None
+
+    def _reported(self, function: str | None) -> tuple[Stages, Plan]:
+        """The graph that ran last."""
+        if function:
+            raise ArgumentError("function: an optimised model reports on the call that it ran last")
+        if not (variant := self._latest()):
+            raise ArgumentError(
+                f"{type(self.__self__).__name__}.forward has not run as one graph. Call it under "
+                "torch.no_grad() first. If it falls back, each module inside has reports of its own"
+            )
+        return variant.stages, variant.model()._instance.program.functions["main"].plan
+
+    @torch.no_grad()
+    def profile(self, /, *args: object, **kwargs: object) -> Profile:
+        """The median time of each kernel in this call. Any cache is left as it is."""
+
+        def call() -> None:
+            self._call(args, {k: copy.deepcopy(x) if is_cache(x) else x for k, x in kwargs.items()})
+
+        def stages_of(instance: Instance, _: str) -> Stages | None:
+            forwards = filter(None, map(Forward.of, self.__self__.modules()))
+            variants = filter(None, (forward._latest() for forward in forwards))
+            return next((x.stages for x in variants if x.model()._instance is instance), None)
+
+        call()
+        if not (profile := profiled_whole(call, stages_of)).kernels:
+            raise ArgumentError("PyTorch ran the whole call; tvmcast.metrics() says why")
+        return profile
 
     def __repr__(self) -> str:
         precision = self._rounding.policy.dtype if self._rounding.policy else "float32"

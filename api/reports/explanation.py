@@ -3,22 +3,21 @@
 import functools
 import itertools
 import linecache
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tvmcast.compiler.pipeline import Stages
-from tvmcast.passes.transforms import fusion
 from tvmcast.passes.transforms.autocast import Decision
+from tvmcast.reports.kernels import calls_in
+from tvmcast.reports.listings import inner_loop, readable
 from tvmcast.runtime.core import markup
 from tvmcast.runtime.core.markup import Html, chip, folded, tag
-from tvmcast.runtime.core.symbolic import Size, evaluate
+from tvmcast.runtime.core.origin import Origin
+from tvmcast.runtime.core.symbolic import Shape, Size, evaluate
 from tvmcast.runtime.errors import ArgumentError
 from tvmcast.runtime.execution.plan import Plan
-
-_EXCERPT_LINES = 48
-_MULTIPLY = re.compile(r"fma|fml|mma")
 
 
 def _megabytes(size: Size) -> str:
@@ -27,12 +26,14 @@ def _megabytes(size: Size) -> str:
     )
 
 
-def _excerpt(code: str) -> str:
-    lines = [line for line in code.splitlines() if not line.lstrip().startswith((".cfi", ".loc"))]
-    busiest = next((at for at, line in enumerate(lines) if _MULTIPLY.search(line)), 0)
-    start = max(min(busiest - 8, len(lines) - _EXCERPT_LINES), 0)
-    shown = lines[start : start + _EXCERPT_LINES]
-    return "\n".join([f"# lines {start + 1} to {start + len(shown)} of {len(lines)}", *shown])
+class Code(NamedTuple):
+    """A kernel's."""
+
+    tir: str
+    generated: str
+
+    def loops(self) -> list[tuple[str, str]]:
+        return [("TIR", inner_loop(self.tir)), ("generated code", inner_loop(self.generated))]
 
 
 @dataclass
@@ -55,7 +56,7 @@ class _Module:
 
 
 class Explanation:
-    """Each op's precision and the reason for it, the kernels, and the memory that they use."""
+    """Each op's shape, its precision and the reason, the kernels, and the memory that they use."""
 
     def __init__(self, stages: Stages, plan: Plan) -> None:
         stages.functions("autocast")
@@ -71,17 +72,27 @@ class Explanation:
         """The share of matmul and convolution FLOPs on operands or weights below 32 bits."""
         self._code = functools.cache(self._listing)
 
-    def _listing(self, kernel: str) -> str:
+    def _listing(self, kernel: str) -> Code:
         target = self._stages.target
-        return target.listing(target.schedule(kernel, self._stages.functions("fused")[kernel]))
+        functions = target.schedule(kernel, self._stages.functions("fused")[kernel])
+        return Code(readable("\n".join(x.script() for x in functions)), target.listing(functions))
 
     @functools.cached_property
-    def _kernels_by_op(self) -> dict[str, dict[str, None]]:
-        found: dict[str, dict[str, None]] = defaultdict(dict)
-        for name, origins in fusion.members(self._stages.functions("optimized")["main"]):
-            for origin in origins:
-                found[origin.node][name] = None
+    def _kernels_by_op(self) -> dict[str, dict[str, Origin]]:
+        """For each traced op, its kernels, with the op that each is built around."""
+        found: dict[str, dict[str, Origin]] = defaultdict(dict)
+        for call in calls_in(self._stages.functions("optimized")["main"]):
+            for node in call.computed:
+                found[node.origin.node][call.name] = call.origin
         return found
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        nodes = self._stages.lowered.nodes()
+        return {node.origin.node: node.shape for node in nodes if node.op == "result"}
+
+    def _shape(self, origin: Origin) -> str:
+        return str(list(self._shapes.get(origin.node, ())))
 
     def at(self, line: int, file: str = "") -> "SourceLine":
         """The ops of a source line, with their kernels and code. `file` is the end of a path."""
@@ -100,12 +111,12 @@ class Explanation:
         )
 
     def __repr__(self) -> str:
-        decisions = Counter((origin.op, dtype, reason) for origin, dtype, reason in self.ops)
+        decisions = Counter((x.op, self._shape(x), *rest) for x, *rest in self.ops)
         calls, first = Counter(name for name, _ in self.kernels), dict(reversed(self.kernels))
         ops = [(*decision, count) for decision, count in decisions.items()]
         kernels = [(name, count, first[name].place) for name, count in calls.items()]
         tables = (
-            markup.text_table(["op", "dtype", "reason", "uses"], ops),
+            markup.text_table(["op", "shape", "dtype", "reason", "uses"], ops),
             markup.text_table(["kernel", "calls", "first built around"], kernels),
         )
         return "\n\n".join([self._summary(), *tables])
@@ -119,19 +130,34 @@ class Explanation:
         casts = [chip("cast", "cast")] * (decision.origin.node in self._precision.casts)
         return [*casts, chip(decision.origin.op, self._kind(decision))]
 
+    def _kernel(self, origin: Origin, name: str, lead: Origin) -> Html:
+        """Its code is shown once, under the op that it is built around."""
+        if lead.node != origin.node and lead.node in self._shapes:
+            return tag("div", "It is part of ", tag("code", name), f", the kernel of {lead.place}.")
+        loops = (
+            tag("div", f"The inner loop of its {form}:", tag("pre", text))
+            for form, text in self._code(name).loops()
+        )
+        return folded(["kernel", tag("code", name)], *loops)
+
     def _op(self, decision: Decision) -> Html:
         origin, dtype, reason = decision
         source = linecache.getline(origin.file, origin.line).strip()
-        kernels = [
-            folded(["kernel", tag("code", name)], tag("pre", _excerpt(self._code(name))))
-            for name in self._kernels_by_op[origin.node]
-        ]
+        kernels = list(
+            itertools.starmap(
+                functools.partial(self._kernel, origin), self._kernels_by_op[origin.node].items()
+            )
+        )
         return folded(
-            [*self._chips(decision), tag("code", source, class_="dim")],
+            [
+                *self._chips(decision),
+                tag("code", self._shape(origin)),
+                tag("code", source, class_="dim"),
+            ],
             tag(
                 "div",
                 f"{dtype}: {reason}. ",
-                tag("span", f"{origin.file}:{origin.line}", class_="dim"),
+                tag("span", f"{origin.portable().file}:{origin.line}", class_="dim"),
             ),
             *kernels or [tag("div", "No kernel: it is a view, or was folded or merged.")],
         )
@@ -181,18 +207,27 @@ class Explanation:
 @dataclass(frozen=True, repr=False)
 class SourceLine:
     ops: tuple[Decision, ...]
-    code: dict[str, str]
-    """Each kernel's generated code, by its name."""
+    kernels: dict[str, Code]
+
+    @property
+    def code(self) -> dict[str, str]:
+        """Each kernel's generated code, by its name."""
+        return {name: code.generated for name, code in self.kernels.items()}
 
     def _rows(self) -> list[tuple[str, str, str]]:
         return [(origin.place, dtype, reason) for origin, dtype, reason in self.ops]
 
     def __repr__(self) -> str:
         table = markup.text_table(["op", "dtype", "reason"], self._rows())
-        return "\n\n".join([table, *(f"{name}\n{_excerpt(c)}" for name, c in self.code.items())])
+        loops = ((name, *loop) for name, code in self.kernels.items() for loop in code.loops())
+        return "\n\n".join([table, *(f"{name}, {form}\n{text}" for name, form, text in loops)])
 
     def _repr_html_(self) -> str:
         kernels = (
-            folded([tag("code", name)], tag("pre", code)) for name, code in self.code.items()
+            folded(
+                [tag("code", name), form], tag("pre", loop), folded(["All of it"], tag("pre", text))
+            )
+            for name, code in self.kernels.items()
+            for (form, loop), text in zip(code.loops(), code)
         )
         return markup.page(markup.html_table(["op", "dtype", "reason"], self._rows()), *kernels)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from tvmcast.compiler.jit import placing, writes
 from tvmcast.compiler.jit.dispatch import TRACING_ERRORS, first_trace
 from tvmcast.compiler.jit.guards import Guard
 from tvmcast.compiler.jit.kinds import ForPyTorch, Kind, NotOneGraph
+from tvmcast.compiler.pipeline import Stages
 from tvmcast.compiler.progress import Progress
 from tvmcast.compiler.rounded import RoundedWeights
 from tvmcast.passes.transforms.autocast import Precision
@@ -46,6 +48,8 @@ class Subject:
     scratch: Scratch
     rounded: RoundedWeights | None = None
     has_had_effects: bool = False
+    latest: "weakref.ref[Variant] | None" = None
+    """The graph that ran last, for as long as that is kept."""
 
     @property
     def title(self) -> str:
@@ -85,13 +89,17 @@ class Variant:
         )
         self._bound: tuple[writes.Weights, Model | None] | None = None
 
+    @property
+    def stages(self) -> Stages:
+        return self._builder.stages
+
     def placed(self, outputs: list[Any]) -> list[Any]:
         """The results where the model leaves them, as one on a GPU may give some to the host."""
         moved = [x.to(device) if device else x for x, device in zip(outputs, self._devices)]
         return moved or outputs
 
     def model(self) -> Model:
-        bound = self._bound
+        bound, self._subject.latest = self._bound, weakref.ref(self)
         if not (bound and bound[0].are_unchanged()):
             with compile_lock:
                 self._bound = bound = self._bind(*self._bound or (None, None))

@@ -58,12 +58,19 @@ class Ladder(NamedTuple):
 
     def after(self, count: int, budget: float) -> Policy:
         """The policy with the first `count` steps taken."""
-        reason = f"of {len(self.steps)} in accuracy for its cost, under a budget of {budget:.2g}"
-        latest = {step.pattern: (step.rule, at) for at, step in enumerate(self.steps[:count], 1)}
-        policy = self.bottom
+        gains, costs = self.expected_error(0) ** 2 or 1, sum(x.cost for x in self.steps) or 1
+        taken, policy = defaultdict[str, list[Step]](list), self.bottom
+        for step in self.steps[:count]:
+            taken[step.pattern].append(step)
+
+        def reason(own: list[Step]) -> str:
+            gain, cost = sum(x.gain for x in own) / gains, sum(x.cost for x in own) / costs
+            shares = f"{100 * gain:.3g}% of the squared error for {100 * cost:.3g}% of the cost"
+            return f"takes out {shares} (budget {budget:.2g})"
+
         for rule in _TIERS:
-            ranks = {name: f"ranks {at} {reason}" for name, (r, at) in latest.items() if r == rule}
-            policy = policy._promoting(ranks, rule)
+            reasons = {name: reason(own) for name, own in taken.items() if own[-1].rule == rule}
+            policy = policy._promoting(reasons, rule)
         return policy
 
     def expected_error(self, count: int) -> float:

@@ -50,4 +50,5 @@ def fit(trials: Trials, start: Policy, budget: float) -> Policy:
     can_predict = start.dtype in INTEGER_TIERS and trials.score is None
     fitted = _search(trials, replace(start, checks_overflow=False), budget, can_predict)
     in_order = sorted(trials.tried, key=lambda pair: pair[0] == fitted)
-    return replace(fitted, checks_overflow=True, trials=tuple(trial for _, trial in in_order))
+    tried = tuple(trial._replace(budget=budget) for _, trial in in_order)
+    return replace(fitted, checks_overflow=True, trials=tried)

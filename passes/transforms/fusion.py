@@ -27,7 +27,6 @@ from tvmcast.passes.transforms import launches
 from tvmcast.passes.transforms.contraction import at_most
 from tvmcast.passes.transforms.updates import join_updates
 from tvmcast.runtime.core.dtypes import HALVES
-from tvmcast.runtime.core.origin import Origin
 from tvmcast.runtime.core.symbolic import Shape, exact_quotient, product
 
 _INLINED = named(Fusion.ELEMENTWISE, Fusion.PLACING)
@@ -313,13 +312,14 @@ def _fuse_function(graph: Graph, kernels: dict[str, Graph]) -> Graph:
     return replace(graph, results=tuple(calls[node] for node in graph.results))
 
 
-def members(graph: Graph) -> Iterator[tuple[str, set[Origin]]]:
-    """For each call that `fuse` would make: its kernel, and the ops that it computes."""
+def kernels_in(graph: Graph) -> tuple[tuple[Node, ...], dict[Node, tuple[Graph, Node]]]:
+    """For reports: the results, and for each stored value its kernel and the call.
+
+    Unlike those from `fuse`, each kernel has the origins of its own layer.
+    """
     graph, stored = _partitioned(graph)
-    for root in (node for node in graph.nodes() if node in stored and node.op not in _NO_KERNEL):
-        kernel, call = _extract(root, stored)
-        computed = (n for n in kernel.nodes() if n.op != "input" and not _is_free(n))
-        yield call.attrs["kernel"], {node.origin for node in computed}
+    roots = (node for node in graph.nodes() if node in stored and node.op not in _NO_KERNEL)
+    return graph.results, {root: _extract(root, stored) for root in roots}
 
 
 def fuse(functions: Mapping[str, Graph]) -> dict[str, Graph]:

@@ -23,9 +23,13 @@ max-height:340px;white-space:pre}
 .tvmcast .bad,.tvmcast del{background:#ef444455;text-decoration:none}
 .tvmcast ins{background:#22c55e44;text-decoration:none}
 .tvmcast .dim{opacity:.7}
-.tvmcast .pair{display:grid;grid-template-columns:1fr 1fr;gap:8px}
+.tvmcast .diff{table-layout:fixed;width:100%;overflow-wrap:anywhere}
+.tvmcast .diff th:first-child{width:22%}
+.tvmcast code{font:11px/1.35 monospace;color:inherit;background:none;white-space:pre-wrap}
 .tvmcast svg{max-width:100%;fill:currentColor;font-size:11px}
 """.replace("\n", "")
+COLOURS = {"float32": "#3b82f6", "int8": "#14b8a6", "int4": "#a855f7"}
+COLOURS |= dict.fromkeys(["float16", "bfloat16"], "#f59e0b")
 
 
 class Html(str):

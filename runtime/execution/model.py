@@ -5,7 +5,6 @@ import copy
 import functools
 import itertools
 import secrets
-import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -22,11 +21,11 @@ from tvmcast.runtime.execution.gpu.code import GpuCode
 from tvmcast.runtime.execution.gpu.tensor import GpuTensor
 from tvmcast.runtime.execution.interface import Interface
 from tvmcast.runtime.execution.memory import Scratch
-from tvmcast.runtime.execution.profile import KernelTime, Profile
+from tvmcast.runtime.execution.profile import Profile, profiled
 from tvmcast.runtime.execution.program import Instance, Program
 from tvmcast.runtime.execution.structure import Template, put_together
 
-_PROFILED_RUNS, _MOST_REPEATS = 9, 1024
+_MOST_REPEATS = 1024
 _NUMPY = np.empty(0)
 Run = Callable[[str, Mapping[str, int], Sequence[int]], object]
 
@@ -163,26 +162,7 @@ class Model:
         return self._profiled(functools.partial(self._run, self._arguments.tensors(args, kwargs)))
 
     def _profiled(self, call: Callable[[Run], object]) -> Profile:
-        runs: list[list[KernelTime]] = []
-
-        def timed(name: str, sizes: Mapping[str, int], addresses: Sequence[int]) -> None:
-            plan = self._instance.program.functions[name].plan
-            flops = [evaluate(n, sizes) for n in plan.flops]
-            runs.append(
-                [
-                    KernelTime(plan.calls[at][0], plan.origins[at], seconds, flops[at])
-                    for at, seconds in self._instance.time(name, sizes, addresses)
-                ]
-            )
-
-        for _ in range(_PROFILED_RUNS):
-            call(timed)
-        return Profile(
-            tuple(
-                calls[0]._replace(seconds=statistics.median(call.seconds for call in calls))
-                for calls in zip(*runs)
-            )
-        )
+        return profiled(lambda timer: call(functools.partial(timer, self._instance)))
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from tvmcast.runtime.execution.arrays import Array, on_host
@@ -17,6 +18,9 @@ from tvmcast.runtime.execution.memory import Scratch
 from tvmcast.runtime.execution.plan import Plan, Timings
 
 Code = LinkedCode | CodeInMemory | GpuCode | GenericCode
+Timer = Callable[["Instance", str, Mapping[str, int], Sequence[int]], None]
+TIMER = ContextVar[Timer | None]("timer", default=None)
+"""If it is set, it runs each function in the instance's place."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +94,10 @@ class Instance:
 
     def run(self, name: str, sizes: Mapping[str, int], addresses: Sequence[int]) -> None:
         """Runs a function on the inputs and outputs at `addresses`, which must match its plan."""
-        self._runners[name](sizes, addresses)
+        if timer := TIMER.get():
+            timer(self, name, sizes, addresses)
+        else:
+            self._runners[name](sizes, addresses)
 
     def time(self, name: str, sizes: Mapping[str, int], addresses: Sequence[int]) -> Timings:
         """As `run`, and returns the seconds that each kernel call took."""

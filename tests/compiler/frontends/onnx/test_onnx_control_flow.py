@@ -5,6 +5,7 @@ import pytest
 from onnx_models import assert_matches, model_of, normal, reloaded
 
 import tvmcast
+from tvmcast.cli.commands import main
 
 
 def as_artifact(model, folder, kind):
@@ -112,3 +113,22 @@ def test_a_seeded_operator_goes_on_from_round_to_round():
     at_once, in_turn = tvmcast.compile(model), tvmcast.compile(model)
     first, second = (in_turn(normal(2), np.array(1))[0] for _ in range(2))
     assert np.array_equal(at_once(normal(2), np.array(2))[0], second) and (first != second).all()
+
+
+@pytest.mark.parametrize("otherwise", ["Concat <axis = 0> (x, x)", "Neg (x)"], ids=["cut", "whole"])
+def test_every_report_works_on_a_file(otherwise, tmp_path):
+    model = model_of(
+        f"""g (float[3, 4] x, bool flag) => (float[n, 4] y) {{
+            chosen = If (flag) <then_branch = a () => (float[n, 4] r) {{ r = Relu (x) }},
+                else_branch = b () => (float[n, 4] r) {{ r = {otherwise} }}>
+            y = MatMul (chosen, w)
+        }}""",
+        w=normal(4, 4),
+    )
+    compiled = tvmcast.compile(model)
+    for piece in compiled.pieces:
+        assert all(x._repr_html_() for x in (piece.graph(), piece.explain(), piece.passes()))
+    assert compiled.profile(normal(3, 4), np.array(True)).limits
+    compiled.save(path := tmp_path / "model.tvmcast")
+    assert main(["inspect", str(path), "--graph", str(tmp_path / "model.svg")]) == 0
+    assert "matmul" in (tmp_path / "model.svg").read_text().lower()
