@@ -5,10 +5,12 @@ NEWEST_TESTS := tests/runtime/device tests/compiler/frontends/torch tests/compil
 	tests/compiler/test_control_flow.py tests/api/huggingface tests/runtime/test_versions.py
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+BENCH := $(BIN)/python benchmarks
+BENCHES := $(addprefix bench-,generation serving four-bits families onnx fits training compiles \
+	models pipelines ops overheads)
 
-.PHONY: demo test test-newest lint bench publish bench-overheads bench-ops bench-fits bench-huggingface \
-	bench-compiles bench-memory bench-models bench-four-bits bench-serving soak zoo \
-	bench-onnx bench-training sweep differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
+.PHONY: demo test test-newest lint bench publish $(BENCHES) bench-memory soak zoo sweep \
+	differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
 
 demo: .venv/dev
 	$(BIN)/python examples/sentence_similarity.py
@@ -29,35 +31,58 @@ lint: .venv/dev
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache --package tvmcast
 
-bench: .venv/bench
-	$(if $(ARGS),,rm -f build/bench.json)
-	$(BIN)/python benchmarks/run.py $(ARGS)
-	$(if $(ARGS),,$(MAKE) --jobs 1 bench-overheads bench-ops bench-huggingface bench-training)
+bench: .venv/bench build/llama
+	rm -rf build/bench build/bench.json
+	$(MAKE) --jobs 1 --keep-going $(BENCHES) ARGS=
 
 publish: .venv/dev
 	cp build/bench.json benchmarks/results.json
 	$(BIN)/python benchmarks/publish.py
 
-bench-overheads: .venv/bench
-	$(BIN)/python benchmarks/overheads.py
-
-bench-compiles: .venv/dev
-	$(BIN)/python benchmarks/compile_times.py $(ARGS)
-
-bench-memory: .venv/dev
-	$(BIN)/python benchmarks/compile_memory.py $(ARGS)
-
 bench-models: .venv/bench
-	$(BIN)/python benchmarks/generation.py int8 int4 --mixture --no-optimize
-	$(BIN)/python benchmarks/hybrids.py
-	$(BIN)/python benchmarks/vision_language.py int8
+	$(BENCH)/run.py $(ARGS)
 
-bench-four-bits: .venv/bench build/llama
-	$(BIN)/python benchmarks/four_bits.py $(ARGS)
+bench-generation: .venv/bench
+	$(BENCH)/generation.py
+	$(BENCH)/generation.py int8 int4 --model Granite-1B-A400M --no-optimize --rounds 3
 
 bench-serving: .venv/bench
-	$(BIN)/python benchmarks/conversations.py $(ARGS)
-	$(BIN)/python benchmarks/embeddings.py
+	$(BENCH)/conversations.py
+	$(BENCH)/conversations.py int4 --model SmolLM2-1.7B --rounds 3
+	$(BENCH)/embeddings.py
+
+bench-four-bits: .venv/bench build/llama
+	$(BENCH)/four_bits.py $(ARGS)
+
+bench-families: .venv/bench
+	$(BENCH)/hybrids.py
+	$(BENCH)/vision_language.py --no-optimize --rounds 1
+
+bench-pipelines: .venv/bench
+	$(BENCH)/pipelines.py $(ARGS)
+
+bench-ops: .venv/dev
+	$(BENCH)/single_ops.py $(ARGS)
+
+bench-onnx: .venv/bench
+	$(BENCH)/onnx_files.py $(ARGS)
+
+bench-fits: .venv/bench
+	$(BENCH)/fits.py $(ARGS)
+
+bench-training: .venv/bench
+	$(BENCH)/finetuning.py
+	$(BENCH)/small_training.py
+	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node=2 --master-addr=127.0.0.1 benchmarks/scaling.py
+
+bench-compiles: .venv/dev
+	$(BENCH)/compile_times.py $(or $(ARGS),minilm-128 'minilm-128, warm' resnet-50 llama-2 llama-32)
+
+bench-overheads: .venv/bench
+	$(BENCH)/overheads.py
+
+bench-memory: .venv/dev
+	$(BENCH)/compile_memory.py $(ARGS)
 
 soak: .venv/dev
 	$(BIN)/python benchmarks/soak.py $(ARGS)
@@ -65,23 +90,6 @@ soak: .venv/dev
 zoo: .venv/dev
 	$(if $(ARGS),,rm -rf build/zoo)
 	$(BIN)/python tests/support/zoo.py $(ARGS)
-
-bench-ops: .venv/dev
-	$(BIN)/python benchmarks/single_ops.py $(ARGS)
-
-bench-fits: .venv/bench
-	$(BIN)/python benchmarks/fits.py
-
-bench-huggingface: .venv/bench
-	$(BIN)/python benchmarks/pipelines.py
-	$(BIN)/python benchmarks/generation.py
-
-bench-training: .venv/bench
-	$(BIN)/python benchmarks/finetuning.py
-	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node=2 --master-addr=127.0.0.1 benchmarks/scaling.py
-
-bench-onnx: .venv/bench
-	$(BIN)/python benchmarks/onnx_files.py $(ARGS)
 
 sweep: .venv/dev
 	TVMCAST_SWEEP=float32,int64,bool,float16,bfloat16 $(BIN)/pytest --numprocesses 2 --timeout 3600

@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import results
+
 SEEDED = {
     "llama-7b": {"model_type": "llama"},
     "qwen2-7b": {"model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944}
@@ -72,10 +74,19 @@ def peak_of(command: list[str], environment: dict[str, str]) -> int:
     return 1024 * peak
 
 
+def measure(source: str | Path, artifact: Path, precision: str, quick: bool) -> dict[str, float]:
+    command = [str(Path(sys.executable).with_name("tvmcast")), "compile", str(source)]
+    command += ["--precision", precision, "--output", str(artifact), *["--quick"] * quick]
+    with tempfile.TemporaryDirectory(dir=artifact.parent) as cache:
+        start = time.perf_counter()
+        peak = peak_of(command, {**os.environ, "TVMCAST_CACHE_DIR": cache})
+        seconds = time.perf_counter() - start
+    return {"seconds": seconds, "peak mb": peak / 1e6, "mb": artifact.stat().st_size / 1e6}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "llama-7b"]
-    parser.add_argument("models", nargs="*", default=default, help=f"names, or {list(SEEDED)}")
+    parser.add_argument("models", nargs="*", default=["llama-7b"], help=f"names, or {list(SEEDED)}")
     parser.add_argument("--precision", default="int4")
     parser.add_argument("--calibrate", action="store_true")
     parser.add_argument("--layers", type=int, help="for a seeded model")
@@ -90,17 +101,10 @@ def main() -> None:
             if not (source / "config.json").exists():
                 write_seeded(source, SEEDED[name] | layers)
         with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-            artifact, start = Path(scratch, "model.tvmcast"), time.perf_counter()
-            command = [str(Path(sys.executable).with_name("tvmcast")), "compile", str(source)]
-            command += ["--precision", options.precision, "--output", str(artifact)]
-            command += ["--quick"] * (not options.calibrate)
-            peak = peak_of(command, {**os.environ, "TVMCAST_CACHE_DIR": f"{scratch}/cache"})
-            size, seconds = artifact.stat().st_size, time.perf_counter() - start
-        print(
-            f"{name}: peak {peak / 1e9:.2f} GB, artifact {size / 1e9:.2f} GB, "
-            f"difference {(peak - size) / 1e9:.2f} GB, {seconds:.0f} s",
-            flush=True,
-        )
+            artifact = Path(scratch, "model.tvmcast")
+            figures = measure(source, artifact, options.precision, not options.calibrate)
+        tier = options.precision + ", quick" * (not options.calibrate)
+        results.record("chat_compiles", f"{name}, {tier}", figures)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 import models
+import results
 import torch
 import transformers
 from timing import seconds
@@ -126,14 +127,15 @@ def main() -> None:
         return
     ratios = {}
     for name in options.names:
-        line = f"{name:20} {(ours := in_new_process(sys.executable, name)):6.2f} s"
+        figures = {"seconds": in_new_process(sys.executable, name)}
         if options.against:
             theirs = in_new_process(options.against, name)
-            ratios[name] = ours / theirs
-            line += f" against {theirs:6.2f} s: {ratios[name]:.2f}"
-        print(line, flush=True)
+            figures["speedup"] = ratios[name] = theirs / figures["seconds"]
+        results.record("compiles", name, figures)
     if cold := [ratio for name, ratio in ratios.items() if name in JOBS]:
-        print(f"geometric mean from cold caches: {statistics.geometric_mean(cold):.2f}")
+        print(
+            f"geometric mean of the speeds from cold caches: {statistics.geometric_mean(cold):.2f}"
+        )
 
 
 if __name__ == "__main__":

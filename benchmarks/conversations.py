@@ -4,19 +4,16 @@ import argparse
 import functools
 import itertools
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import llama
 import results
 import timing
-import transformers
-from generation import MODEL, PEERS, PLAIN
-from models import pretrained
+from chat_files import MODELS, PEERS, SMALLEST, ChatFiles
+from generation import PLAIN
 
 import tvmcast
 
@@ -117,25 +114,11 @@ def drafting(generator: Any, request: str, rounds: int) -> dict[str, float]:
     return {"speedup": timing.ratio(plain, ours), "distinct texts": len(texts)}
 
 
-def measure(precision: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
-    artifact, peer = folder / f"{precision}.tvmcast", folder / f"{PEERS[precision]}.gguf"
-    load = functools.cache(lambda: pretrained(transformers.AutoModelForCausalLM, options.model))
-    if not artifact.exists():
-        tvmcast.compile(load(), precision=precision).save(artifact)
-    if not (folder / "F16.gguf").exists():
-        llama.write_f16(load(), folder / "F16.gguf")
-    if not peer.exists():
-        llama.quantise(folder / "F16.gguf", peer, PEERS[precision])
-    load.cache_clear()
-    tokenizer, generator = (
-        transformers.AutoTokenizer.from_pretrained(options.model),
-        tvmcast.load(artifact),
-    )
+def measure(files: ChatFiles, precision: str, options: argparse.Namespace) -> dict[str, Any]:
+    generator, peer = tvmcast.load(files.artifact(precision)), files.gguf(PEERS[precision])
     prose = " ".join(max(topics.values(), key=len).split())
-    text, words = tokenizer(prose[:25_000]).input_ids, generator([[1]]).logits.shape[2]
-    theirs = (
-        functools.partial(llama.Llama, peer, words, tvmcast.get_num_threads(), x) for x in (0, 1)
-    )
+    text = files.tokenizer(prose[:25_000]).input_ids
+    theirs = (functools.partial(llama.Llama, peer, tvmcast.get_num_threads(), x) for x in (0, 1))
     engines, found = [Ours(generator, text), *(Theirs(x, text) for x in theirs)], {}
     for job in (x for x in ("short", "batch", "turn", "long") if x in options.jobs):
         ours, *peers = in_turns([getattr(engine, job) for engine in engines], options.rounds)
@@ -157,18 +140,15 @@ def measure(precision: str, folder: Path, options: argparse.Namespace) -> dict[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("precisions", nargs="*", default=["int8", "int4"])
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", choices=MODELS, default=SMALLEST)
     parser.add_argument("--jobs", nargs="+", default=["short", "batch", "turn", "long", "drafts"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", type=Path, help="keeps the built files, and reuses them")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        (folder := options.folder or Path(temporary)).mkdir(parents=True, exist_ok=True)
-        for precision in options.precisions:
-            for job, figures in measure(precision, folder, options).items():
-                results.record("conversations", f"{options.model}, {precision}, {job}", figures)
-                shown = "  ".join(f"{key} {value:.3g}" for key, value in figures.items())
-                print(f"{precision:6} {job:10} {shown}", flush=True)
+    files = ChatFiles(options.model)
+    for precision in options.precisions:
+        results.record(
+            "conversations", f"{files.name}, {precision}", measure(files, precision, options)
+        )
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def encode_with(
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=int, default=1000)
+    parser.add_argument("--texts", type=int, default=500)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     model, texts = SentenceTransformer(MINILM, device="cpu").eval(), texts_of(options.texts, 0)
@@ -91,11 +91,10 @@ def main() -> None:
         cosines = (run() * expected).sum(1)
         figures = {
             "texts a second": len(texts) / statistics.median(own),
-            "time over tvmcast's": timing.ratio(own, times[0]),
+            "tvmcast's speed over it": timing.ratio(own, times[0]),
             "mean cosine": float(cosines.mean()),
             "least cosine": float(cosines.min()),
         }
-        print(f"{name:13}", ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
         assert figures["mean cosine"] > LEAST_COSINE, f"{name} gives other embeddings"
         results.record("embeddings", name, {"texts": len(texts), **figures})
 

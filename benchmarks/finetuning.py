@@ -135,7 +135,7 @@ def measure(name: str, options: argparse.Namespace, folder: str) -> dict[str, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("tasks", nargs="*", default=["minilm"], help=f"any of {list(TASKS)}")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dropout", action="store_true", help="the losses then differ")
@@ -143,8 +143,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TVMCAST_CACHE_DIR"] = folder
         for name in options.tasks:
-            results.record("finetuning", name, figures := measure(name, options, folder))
-            print(name, figures, flush=True)
+            results.record("finetuning", name, measure(name, options, folder))
 
 
 if __name__ == "__main__":

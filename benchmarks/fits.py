@@ -1,50 +1,52 @@
 """The integer tiers' artifact sizes, and how well policies that are fitted from int4 hold."""
 
+import argparse
 import tempfile
 import time
 from pathlib import Path
 
 import models
+import results
 import torch
 
 import tvmcast
 
-CASES = ("int8-minilm-128", "int8-bert-base", "int8-resnet-50")
-SEEN, UNSEEN = 4, 20
+SEEN, UNSEEN, BUDGETS = 4, 20, (3e-2, 1e-2)
 
 
-def sizes() -> None:
-    for name, load in models.QUANTISED.items():
-        case, found = load(), []
-        with tempfile.TemporaryDirectory() as folder:
-            for precision in ("float32", "int8", "int4"):
-                path = Path(folder, precision)
-                tvmcast.compile(case.model, case.args, precision=precision).save(path)
-                found.append(path.stat().st_size)
-        print(f"{name}: int8 {found[1] / found[0]:.1%}, int4 {found[2] / found[0]:.1%}", flush=True)
+def sizes(case: models.Case) -> dict[str, float]:
+    found = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for precision in ("float32", "int8", "int4"):
+            path = Path(folder, precision)
+            tvmcast.compile(case.model, case.args, precision=precision).save(path)
+            found[precision] = path.stat().st_size / 1e6
+    return found
 
 
-def fits() -> None:
-    for name in CASES:
-        case = models.CASES[name]()
-        inputs = [*case.others, case.args]
-        size = sum(weight.nbytes for weight in case.model.parameters())
-        for budget in (3e-2, 1e-2):
-            start = time.perf_counter()
-            policy = tvmcast.fit_policy(case.model, inputs[:SEEN], budget, "int4")
-            seconds = time.perf_counter() - start
-            fast = tvmcast.compile(case.model, case.args, precision=policy)
-            worst = max(models.relative_error(fast(*x), case.model(*x)) for x in inputs[-UNSEEN:])
-            fit = policy.trials[-1]
-            print(
-                f"{name}, budget {budget}: error {fit.error:.1e} seen and {worst:.2e} unseen, "
-                f"{fit.weight_bytes / size:.0%} of the size, "
-                f"{len(policy.trials)} builds in {seconds:.0f} s",
-                flush=True,
-            )
+def fit(case: models.Case, budget: float) -> dict[str, float]:
+    inputs, start = [*case.others, case.args], time.perf_counter()
+    policy = tvmcast.fit_policy(case.model, inputs[:SEEN], budget, "int4")
+    seconds = time.perf_counter() - start
+    fast = tvmcast.compile(case.model, case.args, precision=policy)
+    size = sum(weight.nbytes for weight in case.model.parameters())
+    return {
+        "seen": policy.trials[-1].error,
+        "unseen": max(models.relative_error(fast(*x), case.model(*x)) for x in inputs[-UNSEEN:]),
+        "share of the weights": policy.trials[-1].weight_bytes / size,
+        "seconds": seconds,
+    }
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["minilm-128"], help="any that run in int8")
+    for name in parser.parse_args().cases:
+        case = models.QUANTISED[f"int8-{name}"]()
+        results.record("sizes", name, sizes(case))
+        results.record("fits", name, {str(budget): fit(case, budget) for budget in BUDGETS})
 
 
 if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    sizes()
-    fits()
+    main()

@@ -11,12 +11,11 @@ import results
 import timing
 import torch
 import transformers
+from generation import PLAIN
 
 import tvmcast
 
 TOKENS, NEW = list(range(100, 356)), 32
-# Each round reads its prompt afresh, and each token is a step.
-PLAIN = {"eos_token_id": None, "cache_prompt": False, "drafts": False}
 COMMON = {"vocab_size": 32000, "hidden_size": 1024, "tie_word_embeddings": True}
 DENSE = COMMON | {"intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 4}
 CONFIGS = {
@@ -47,14 +46,12 @@ CONFIGS = {
 }
 
 
-def loaded(name: str, precision: str, folder: Path) -> Any:
-    artifact = folder / f"{name} {precision}.tvmcast"
-    if not artifact.exists():
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).eval()
-        print(f"{name}: {model.num_parameters() / 1e6:.0f}M weights", flush=True)
-        tvmcast.compile(model, precision=precision).save(artifact)
-    return tvmcast.load(artifact)
+def loaded(name: str, precision: str) -> Any:
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).eval()
+    with tempfile.TemporaryDirectory() as folder:
+        tvmcast.compile(model, precision=precision).save(artifact := Path(folder, "model.tvmcast"))
+        return tvmcast.load(artifact)
 
 
 def seconds(generator: Any) -> dict[str, float]:
@@ -69,29 +66,23 @@ def seconds(generator: Any) -> dict[str, float]:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("precisions", nargs="*", default=["float32", "int8"])
+    parser.add_argument("precisions", nargs="*", default=["int8"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", type=Path, help="keeps the built files, and reuses them")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = options.folder or Path(temporary)
-        folder.mkdir(parents=True, exist_ok=True)
-        for precision in options.precisions:
-            generators = {name: loaded(name, precision, folder) for name in CONFIGS}
-            # The first round reads the weights in.
-            _, *rounds = (
-                {name: seconds(generator) for name, generator in generators.items()}
-                for _ in range(options.rounds + 1)
-            )
-            for name in CONFIGS:
-                figures = {}
-                for part in ("prompt", "token"):
-                    own, llama = ([each[x][part] for each in rounds] for x in (name, "llama"))
-                    figures[f"{part}, ms"] = statistics.median(own) * 1e3
-                    figures[f"{part}, of Llama's"] = timing.ratio(own, llama)
-                results.record("hybrids", f"{name}, {precision}", figures)
-                shown = "  ".join(f"{key} {value:.2f}" for key, value in figures.items())
-                print(f"{precision:8} {name:18} {shown}", flush=True)
+    for precision in options.precisions:
+        generators = {name: loaded(name, precision) for name in CONFIGS}
+        # The first round reads the weights in.
+        _, *rounds = (
+            {name: seconds(generator) for name, generator in generators.items()}
+            for _ in range(options.rounds + 1)
+        )
+        for name in CONFIGS:
+            figures = {}
+            for part in ("prompt", "token"):
+                own, llama = ([each[x][part] for each in rounds] for x in (name, "llama"))
+                figures[f"{part}, ms"] = statistics.median(own) * 1e3
+                figures[f"{part}, over Llama's"] = timing.ratio(llama, own)
+            results.record("hybrids", f"{name}, {precision}", figures)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,6 @@ class Llama:
     def __init__(
         self,
         path: Path,
-        vocabulary: int,
         threads: int,
         flash_attention: bool,
         context: int = _CONTEXT,
@@ -109,7 +109,10 @@ class Llama:
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash_attention)
         self._context = llama_cpp.llama_init_from_model(model, options)
-        self._batch, self._vocabulary = llama_cpp.llama_batch_init(_BATCH, 0, 1), vocabulary
+        self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        weakref.finalize(self, llama_cpp.llama_model_free, model)
+        weakref.finalize(self, llama_cpp.llama_free, self._context)
 
     def decode(self, entries: list[tuple[int, int, int]], scored: int) -> np.ndarray:
         """Reads (token, position, sequence) entries, and gives the scores after the last few."""

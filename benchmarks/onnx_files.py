@@ -1,7 +1,6 @@
 """Times a model from its ONNX files, beside the same model from PyTorch and ONNX Runtime.
 
-Each case is written by both of PyTorch's exporters, and the files are kept in build/onnx. The
-engines take turns in short bursts, and a ratio is the median of those within each round.
+Each case is written by both of PyTorch's exporters, and the files are kept in build/bench.
 """
 
 import argparse
@@ -9,12 +8,12 @@ import contextlib
 import functools
 import io
 import logging
-import statistics
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import onnxruntime
+import results
 import timing
 import torch
 from models import PRETRAINED, SEEDED, WIDER, Case, relative_error
@@ -22,8 +21,9 @@ from models import PRETRAINED, SEEDED, WIDER, Case, relative_error
 import tvmcast
 
 CASES = PRETRAINED | WIDER | SEEDED
+PUBLISHED = ["minilm-128", "resnet-50", "lstm"]
 EXPORTERS = {"dynamo": True, "torchscript": False}
-FOLDER = Path(__file__).parent.parent / "build" / "onnx"
+FOLDER = Path(__file__).parent.parent / "build/bench/onnx"
 LARGEST_ERROR = 1e-4
 
 
@@ -37,7 +37,9 @@ def exported(name: str, case: Case, exporter: str) -> Path:
     return path
 
 
-def compare(path: Path, case: Case, from_torch: Callable[[], object] | None, rounds: int) -> str:
+def compare(
+    path: Path, case: Case, from_torch: Callable[[], object] | None, rounds: int
+) -> dict[str, float]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -46,16 +48,15 @@ def compare(path: Path, case: Case, from_torch: Callable[[], object] | None, rou
     theirs = functools.partial(session.run, None, feeds)
     error = relative_error(list(ours()), list(map(torch.from_numpy, theirs())))
     if from_torch is None or not error <= LARGEST_ERROR:
-        return f"{error:.1e} | not timed"
-    times = timing.in_turns([ours, from_torch, theirs], rounds)
-    medians = (f"{1e3 * statistics.median(each):.2f}" for each in times)
-    ratios = (f"{timing.ratio(times[0], other):.2f}" for other in times[1:])
-    return " | ".join([f"{error:.1e}", *medians, *ratios])
+        return {"error": error}
+    own, *others = timing.in_turns([ours, from_torch, theirs], rounds)
+    speeds = (timing.ratio(other, own) for other in others)
+    return {"error": error, **dict(zip(("over from PyTorch", "over ONNX Runtime"), speeds))}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", default=PUBLISHED, help=f"any of {list(CASES)}")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument(
         "--rounds", type=int, default=7, help="with 0, only the results are checked"
@@ -64,10 +65,6 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
-    print(
-        "| case | exporter | error | from ONNX, ms | from PyTorch, ms | ONNX Runtime, ms "
-        "| ÷ from PyTorch | ÷ ONNX Runtime |\n" + "|---" * 8 + "|"
-    )
     for name in options.cases or CASES:
         case, from_torch = CASES[name](), None
         if options.rounds:
@@ -76,10 +73,10 @@ def main() -> None:
             try:
                 path = exported(name, case, exporter)
             except Exception as error:
-                row = f"PyTorch cannot export it: {str(error).partition(chr(10))[0]:.100}"
-            else:
-                row = compare(path, case, from_torch, options.rounds)
-            print(f"| {name} | {exporter} | {row} |", flush=True)
+                print(f"PyTorch's {exporter} cannot export {name}: {error!s:.100}")
+                continue
+            figures = compare(path, case, from_torch, options.rounds)
+            results.record("onnx", f"{name}, {exporter}", figures)
 
 
 if __name__ == "__main__":

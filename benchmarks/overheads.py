@@ -92,7 +92,7 @@ def dynamic_cost() -> dict[str, float]:
         args = tuple(x[:batch, :length].contiguous() for x in case.args)
         pair = dynamic, tvmcast.compile(case.model, args)
         times = [[seconds(partial(model, *args)) for model in pair] for _ in range(100)]
-        report[f"{batch} by {length}"] = statistics.median(a / b for a, b in times)
+        report[f"{batch} by {length}"] = statistics.median(b / a for a, b in times)
     return report
 
 
@@ -170,7 +170,6 @@ def main() -> None:
         os.environ["TVMCAST_CACHE_MB"] = "0"
         report |= {f"{depth} layers": in_new_process("deep_compile", depth) for depth in (6, 60)}
     for topic, figures in report.items():
-        print(topic, *(f"  {name}: {value:.2f}" for name, value in figures.items()), sep="\n")
         results.record("overheads", topic, figures)
 
 

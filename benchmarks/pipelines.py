@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import random
 import statistics
 import time
@@ -146,9 +145,6 @@ def main() -> None:
     for name in options.tasks:
         found.append(measure(TASKS[name], options.precisions))
         results.record("pipelines", name, found[-1])
-        for precision, figures in found[-1].items():
-            rounded = {key: round(value, 2) for key, value in figures.items()}
-            print(f"{name:22} {precision:8} {json.dumps(rounded)}", flush=True)
     for precision in options.precisions:
         mean = statistics.geometric_mean(result[precision]["speed-up"] for result in found)
         print(f"geometric mean in {precision}: {mean:.2f}")

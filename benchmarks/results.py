@@ -22,12 +22,12 @@ def machine() -> dict[str, Any]:
     return {
         "cpu": names[0] if names else platform.machine(),
         "vectors": torch.backends.cpu.get_cpu_capability(),
-        "threads": torch.get_num_threads(),
+        "threads": len(os.sched_getaffinity(0)),
         "versions": {name: installed.get(name) for name in PACKAGES},
     }
 
 
-def record(part: str, row: str, figures: dict[str, Any]) -> None:
+def record(part: str, row: str, figures: dict[str, Any], shown: bool = True) -> None:
     """Adds a row. Figures from another machine or other packages are dropped, never mixed."""
     report = json.loads(PATH.read_text()) if PATH.exists() else {}
     if report.get("machine") != (here := machine()):
@@ -37,6 +37,8 @@ def record(part: str, row: str, figures: dict[str, Any]) -> None:
     report.setdefault("commits", {})[part] = commit.decode().strip()
     PATH.parent.mkdir(parents=True, exist_ok=True)
     PATH.write_text(json.dumps(report, indent=1) + "\n")
+    if shown:
+        print(f"{row:32} {json.dumps(report[part][row])}", flush=True)
 
 
 def _rounded(text: str) -> float:

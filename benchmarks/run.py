@@ -20,7 +20,7 @@ import timing
 import torch
 from engines import ENGINES
 from models import CASES, relative_error
-from suite import BENCHMARKS, HEADLINE, INT8_PEERS, PEERS
+from suite import BENCHMARKS, HEADLINE, INT8_PEERS, PEERS, PUBLISHED
 
 import tvmcast
 
@@ -134,7 +134,7 @@ def main() -> None:
     import limits
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--models", nargs="+", choices=BENCHMARKS, default=PUBLISHED)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=9)
@@ -152,7 +152,7 @@ def main() -> None:
             found["tvmcast"]["peak_flops"] = limits.peak_flops()
             if found["tvmcast"]["streamed_bytes"]:
                 found["tvmcast"]["peak_bytes_per_second"] = limits.peak_bytes_per_second()
-        results.record("models", name, found)
+        results.record("models", name, found, shown=False)
         failed += [f"{e} on {name}" for e in engines if "tvmcast" in e and "failure" in found[e]]
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")

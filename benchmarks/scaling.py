@@ -1,4 +1,4 @@
-"""Measures a DDP step on two processes, and estimates from that what machines would gain.
+"""Measures a DDP step on two processes. publish.py estimates what machines would gain.
 
 torchrun --nproc-per-node=2 --master-addr=127.0.0.1 benchmarks/scaling.py
 """
@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 
+import results
 import torch
 import torch.distributed as dist
 import transformers
@@ -18,7 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 import tvmcast
 
 BATCH, LENGTH, WARM_UP, ROUNDS = 16, 64, 3, 7
-MACHINES, GIGABITS = (2, 4, 16), (1, 10, 25)
 
 
 def stepper(model: torch.nn.Module, device: torch.device) -> Callable[[], None]:
@@ -57,13 +57,8 @@ def main() -> None:
         lambda: dist.all_reduce(gradients),
     )
     if dist.get_rank() == 0:
-        print(f"A step alone: {alone:.3f} s. Under DDP: {together:.3f} s.")
-        print(f"Summing its {gradients.nbytes / 1e6:.0f} MB over loopback: {loopback:.3f} s.")
-        for gigabits in GIGABITS:
-            # In a ring, each machine sends and receives all but its own share twice.
-            wire = {n: 2 * (n - 1) / n * gradients.nbytes * 8e-9 / gigabits for n in MACHINES}
-            gains = (f"{n}: {n * alone / (together + wire[n]):.1f}" for n in MACHINES)
-            print(f"Estimated speed over one machine's at {gigabits} Gbit/s:", *gains, sep="  ")
+        figures = {"alone, s": alone, "under DDP, s": together, "loopback, s": loopback}
+        results.record("scaling", "minilm", figures | {"mb": gradients.nbytes / 1e6})
     dist.destroy_process_group()
 
 

@@ -130,7 +130,10 @@ def measure(op: Callable[..., Any], args: tuple[torch.Tensor, ...]) -> dict[str,
     first = (x[0] if isinstance(x, tuple) else x for x in (ours, eager))
     torch.testing.assert_close(*first, rtol=1e-4, atol=1e-3)
     times = timing.in_turns([lambda: compiled(*args), lambda: op(*args)], ROUNDS, BURST_SECONDS)
-    return {"milliseconds": 1e3 * statistics.median(times[0]), "over_eager": timing.ratio(*times)}
+    return {
+        "milliseconds": 1e3 * statistics.median(times[0]),
+        "speedup": timing.ratio(*times[::-1]),
+    }
 
 
 @torch.no_grad()
@@ -141,8 +144,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     for name, case in cases().items():
         if name.startswith(prefixes):
-            results.record("ops", name, found := measure(*case))
-            print(f"{name:28}{found['milliseconds']:8.3f} ms{found['over_eager']:7.2f}", flush=True)
+            results.record("ops", name, measure(*case))
 
 
 if __name__ == "__main__":

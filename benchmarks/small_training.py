@@ -7,6 +7,7 @@ import itertools
 import statistics
 from collections.abc import Callable
 
+import results
 import torch
 from timing import in_turns, ratio
 from torch import nn
@@ -81,12 +82,15 @@ def main() -> None:
         times = in_turns(epochs, ROUNDS)
         ours, eager = (1e3 * statistics.median(each) / len(LENGTHS) for each in times)
         metrics = tvmcast.metrics()
-        print(
-            f"{kind.__name__}: {ours:.1f} ms a step against eager's {eager:.1f},",
-            f"ratio {ratio(*times):.2f}, {len(metrics.compile_reasons)} graphs,",
-            f"{sum(metrics.fallbacks.values())} fallbacks,",
-            f"loss {losses[0]:.4f} against {losses[1]:.4f}",
-        )
+        figures = {
+            "ms": ours,
+            "eager, ms": eager,
+            "speedup": ratio(*times[::-1]),
+            "graphs": len(metrics.compile_reasons),
+            "fallbacks": sum(metrics.fallbacks.values()),
+            "loss difference": abs(losses[0] - losses[1]),
+        }
+        results.record("small_training", kind.__name__, figures)
 
 
 if __name__ == "__main__":

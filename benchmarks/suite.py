@@ -49,3 +49,4 @@ BENCHMARKS = {
     **{name: inference(name, "eager", *INT8_PEERS, *INTEGERS) for name in models.QUANTISED},
     **{name: Benchmark(load, TRAINERS) for name, load in training.TASKS.items()},
 }
+PUBLISHED = [name for name in BENCHMARKS if name not in models.SEEDED]

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import functools
-import json
 import statistics
 import tempfile
 from pathlib import Path
@@ -43,8 +42,8 @@ def agreement(engine: Any, whole: dict[str, Any], expected: torch.Tensor) -> dic
 
 def measure(model: Any, precision: str, folder: Path, options: argparse.Namespace) -> Any:
     processor = transformers.AutoProcessor.from_pretrained(MODEL)
-    if not (artifact := folder / f"{precision}.tvmcast").exists():
-        tvmcast.compile(model, precision=precision, processor=processor).save(artifact)
+    artifact = folder / f"{precision}.tvmcast"
+    tvmcast.compile(model, precision=precision, processor=processor).save(artifact)
     engines = {"eager": model, "artifact": tvmcast.load(artifact)}
     if not options.no_optimize:
         engines["optimize"] = tvmcast.optimize(copy.deepcopy(model), precision)
@@ -77,19 +76,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--photograph", default="astronaut", help="one of scikit-image's")
     parser.add_argument("--one-tile", action="store_true", help="does not split it into tiles")
-    parser.add_argument("--folder", type=Path, help="keeps the built files, and reuses them")
     parser.add_argument("--no-optimize", action="store_true")
     options = parser.parse_args()
     model = pretrained(transformers.AutoModelForImageTextToText, MODEL)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = options.folder or Path(temporary)
-        folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
         for precision in options.precisions:
-            found = measure(model, precision, folder, options)
+            found = measure(model, precision, Path(folder), options)
             results.record("vision_language", precision + ", one tile" * options.one_tile, found)
-            for name, figures in found.items():
-                rounded = {key: float(f"{value:.4g}") for key, value in figures.items()}
-                print(f"{precision:8} {name:10} {json.dumps(rounded)}", flush=True)
 
 
 if __name__ == "__main__":

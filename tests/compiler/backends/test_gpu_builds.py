@@ -54,7 +54,9 @@ def test_matrix_units_are_used_and_nothing_spills(
     compiled = tvmcast.compile(case.model, case.args, target=target, precision=precision)
     assembly = compiled.source("asm")
     assert "AMD codegen" not in capfd.readouterr().err
-    assert bool(re.search(r"mma\.sync|v_mfma|v_wmma", assembly)) == (precision != "float32")
+    # GPT-2 takes one token, and the kernels for a few rows stream their weights instead.
+    has_tiles = precision != "float32" and name != "gpt2"
+    assert bool(re.search(r"mma\.sync|v_mfma|v_wmma", assembly)) == has_tiles
     if kind == "cuda":
         options = "--cubin", "-Xptxas=--warn-on-spills,--warning-as-error"
         kernels = kernels_of("main", compiled._stages["main"].functions("fused")).items()
