@@ -69,10 +69,14 @@ class Model:
         given = self._arguments.tensors(args, kwargs)
         if repeat := self._repeats.get(types := arrays.plain_types(given)):
             name, sizes, template, makers = repeat
-            made = [make() for make in makers]
-            with self._span():
-                self._instance.run(name, sizes, [x.data_ptr() for x in (*given, *made)])
-            return put_together(template, made)
+            try:
+                made = [make() for make in makers]
+            except RuntimeError:
+                pass  # Memory is short, which the full path reports.
+            else:
+                with self._span():
+                    self._instance.run(name, sizes, [x.data_ptr() for x in (*given, *made)])
+                return put_together(template, made)
         interface, results = self._run(given)
         if types:
             self._remember(types, results)

@@ -117,6 +117,17 @@ def test_a_failed_allocation_raises():
         assert_same(compiled(x), model(x))
 
 
+def test_a_repeated_call_that_runs_out_of_memory_says_so(monkeypatch):
+    compiled, empty, growth = tvmcast.compile(torch.neg, (x := randn(4),)), torch.empty, []
+    monkeypatch.setattr(torch, "empty", lambda shape, **rest: empty([*growth, *shape], **rest))
+    compiled(x)
+    growth.append(1 << 56)
+    with pytest.raises(MemoryError, match="cannot allocate 16 bytes"):
+        compiled(x)
+    growth.clear()
+    assert_same(compiled(x), -x)
+
+
 def test_indexing_past_2_to_the_31():
     x = torch.zeros(2**31 + 64, dtype=torch.int8)
     x[-3] = 5
