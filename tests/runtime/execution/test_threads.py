@@ -5,13 +5,13 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import limits
 import pytest
 import torch
 from checks import FIXTURES, assert_same, run_script
 from torch import nn, randn
 
 import tvmcast
+from tvmcast.compiler import limits
 from tvmcast.compiler.backends import support
 from tvmcast.runtime.core import cores
 from tvmcast.runtime.execution import threads
@@ -88,9 +88,9 @@ def test_a_stored_artifacts_kernels_get_the_chunks_that_they_have():
     assert plan.most_chunks == 256
 
 
-def test_the_benchmarks_own_kernel_runs_on_a_team(teams, monkeypatch):
+def test_the_kernel_that_measures_the_peak_runs_on_a_team(teams, monkeypatch):
     monkeypatch.setattr(limits, "_STEPS", 100)
-    limits.peak_flops()
+    limits.flops_a_second()
     assert set(teams) == {(64, 256)}
 
 
