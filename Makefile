@@ -8,6 +8,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 BENCH := $(BIN)/python benchmarks
 BENCHES := $(addprefix bench-,generation serving four-bits families onnx fits training compiles \
 	models pipelines ops overheads)
+COMPILES := minilm-128 'minilm-128, warm' resnet-50 llama-2 llama-32
 
 .PHONY: demo test test-newest lint bench publish $(BENCHES) bench-memory soak zoo sweep \
 	differential conformance onnx-conformance gpu-code gpu-kit notebooks clean
@@ -76,7 +77,7 @@ bench-training: .venv/bench
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node=2 --master-addr=127.0.0.1 benchmarks/scaling.py
 
 bench-compiles: .venv/dev
-	$(BENCH)/compile_times.py $(or $(ARGS),minilm-128 'minilm-128, warm' resnet-50 llama-2 llama-32)
+	$(BENCH)/compile_times.py $(or $(ARGS),$(COMPILES))
 
 bench-overheads: .venv/bench
 	$(BENCH)/overheads.py
