@@ -1,9 +1,13 @@
 import json
 import pkgutil
 import re
+import subprocess
+import sys
 
 import publish
 import pytest
+import snippets
+from checks import slow
 
 from tvmcast.runtime.core.backends import ENTRY_POINTS
 
@@ -45,6 +49,28 @@ def test_names_and_files_exist(page):
     ]
     for file in re.findall(r"`(?:\.\./)?([\w/]+\.py)`", text):
         assert any(source.endswith(f"/{file}") for source in sources), file
+
+
+def test_each_example_has_a_setup():
+    pages = (str(page.relative_to(publish.ROOT)) for page in PAGES)
+    counts = {page: len(found) for page in pages if (found := snippets.examples(page))}
+    assert counts == {page: len(setups) for page, setups in snippets.SETUPS.items()}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("page", "number"),
+    [
+        (page, number)
+        for page, setups in snippets.SETUPS.items()
+        for number, setup in enumerate(setups)
+        if setup is not None
+    ],
+)
+def test_an_example_runs_as_printed(page, number, tmp_path):
+    command = [sys.executable, snippets.__file__, page, str(number)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 @pytest.mark.parametrize(
