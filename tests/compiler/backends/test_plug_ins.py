@@ -147,7 +147,9 @@ def test_torch_compile_and_a_generator_take_a_plug_in(opencl):
     assert tvmcast.metrics().executions == 1 and not tvmcast.metrics().fallbacks
     if SWEEP:
         model = seeded(transformers.LlamaConfig(**CAUSAL))
-        assert_same_tokens(tvmcast.compile(model, **options), model, **prompts(5), max_new_tokens=6)
+        assert_same_tokens(
+            tvmcast.compile(model, **options), model, **prompts(1, 5), max_new_tokens=6
+        )
 
 
 def test_loading_without_the_plug_in_says_what_to_install(opencl, monkeypatch, tmp_path):
