@@ -191,7 +191,7 @@ class _Autocast:
         head = self.heads.get((_stored(node.args[0]), tier)) if node.op == "gather" else None
         if head and head.args[0].shape[-1] == node.shape[-1] and (scales := self.scales_of(head)):
             # A tied table is stored once, and so with the scales of the layer that shares it.
-            return ops.div(new.with_args(ops.mul(args[0], scales), *args[1:]), scales)
+            return ops.div(ops.retyped(new, (ops.mul(args[0], scales), *args[1:])), scales)
         return new
 
     def scales_of(self, matmul: Node) -> Node | None:

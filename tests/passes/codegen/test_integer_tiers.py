@@ -142,6 +142,18 @@ def test_a_tied_language_model_is_stored_once_and_takes_any_length(tier, share, 
         assert relative_error(loaded(given).logits, model(given).logits) < 2.5 * ERRORS[tier][1]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, in_sweep(torch.bfloat16)])
+def test_a_scaled_table_of_16_bits_is_not_narrowed_before_it_is_scaled_back(dtype):
+    model = nn.Sequential(nn.Embedding(100, 64), nn.LayerNorm(64), nn.Linear(64, 100, bias=False))
+    model[2].weight = model[0].weight
+    model[0].weight.mul_(1000)
+    policy = dataclasses.replace(Policy.default("llvm", "int8"), scales={"2:64": [1] + [64] * 63})
+    model[1].weight.mul_(0.01)
+    model, ids = model.to(dtype).eval(), torch.randint(100, (2, 5))
+    actual = tvmcast.compile(model, (ids,), precision=policy)(ids)
+    assert relative_error(actual, model(ids)) < 0.1
+
+
 def test_a_table_that_is_read_whole_stays_codes():
     table = nn.Embedding(256, 256).eval()
 
