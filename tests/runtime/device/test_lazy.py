@@ -44,8 +44,9 @@ def test_the_hash_tells_wiring_and_scalars_apart_in_every_process():
         device = tvmcast.device()
         from tvmcast.runtime.device import lowering_context, storage
         a, b = torch.ones(2).to(device), torch.ones(2).to(device)
-        results = [a - b, a - a, (a - b) - a, (a - b) - b, a + 1, a + 1.0, a + True]
-        results += [a.pow(n) for n in (1, 1.0, True, 0.0, -0.0)]
+        n = torch.ones(2, dtype=torch.int64).to(device)
+        results = [a - b, a - a, (a - b) - a, (a - b) - b, n + 1, n + 1.0, n + True]
+        results += [a.pow(x) for x in (1, 1.0, True, 0.0, -0.0)]
         graphs = [lowering_context.LoweringContext([storage.read(x)]) for x in results]
         print(*(graph.hash().hex() for graph in graphs))
     """

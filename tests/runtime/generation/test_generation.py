@@ -289,7 +289,8 @@ def test_an_int8_generator_scales_its_channels():
     model.transformer.h[0].ln_2.weight[0] = 30
     compiled = tvmcast.compile(model, precision="int8")
     scales = compiled._stages["main"].precision.policy.scales
-    assert len(scales) == 4 and scales["transformer.h.0.mlp.c_fc:addmm"][0] > 4
+    # The four layers of the block, and the head.
+    assert len(scales) == 5 and scales["transformer.h.0.mlp.c_fc:64"][0] > 4
     expected = model(ids).logits
     assert 1e-4 < (compiled(ids).logits - expected).norm() / expected.norm() < 3e-2
 

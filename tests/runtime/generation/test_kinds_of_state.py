@@ -124,7 +124,9 @@ def test_other_attention_gives_transformers_tokens(build):
     eager = build()
     for ours in (tvmcast.optimize(copy.deepcopy(eager)), tvmcast.compile(eager)):
         assert_same_tokens(ours, eager, **prompts(1, 7))
-        assert_same_tokens(ours, eager, **prompts(2, 6, 2))
+        # A generator refuses a padded prompt that grows past longrope's switch.
+        is_limited = build is with_longrope and not isinstance(ours, torch.nn.Module)
+        assert_same_tokens(ours, eager, **prompts(2, 6, 2), max_new_tokens=6 if is_limited else 12)
 
 
 def test_attention_that_is_causal_only_under_a_mask_is_refused():
@@ -140,7 +142,8 @@ class Branching(torch.nn.Module):
 
 
 @pytest.mark.parametrize("obstacle", ["a branch", in_sweep("a static cache")])
-def test_the_products_of_a_step_that_is_not_one_graph_keep_their_tier(obstacle):
+def test_the_products_of_a_step_that_is_not_one_graph_keep_their_tier(obstacle, monkeypatch):
+    monkeypatch.setattr("tvmcast.runtime.core.metrics._warned", set())
     eager = seeded(transformers.LlamaConfig(**CAUSAL | {"num_hidden_layers": 1}))
     options = prompts(1, 5) | {"max_new_tokens": 4}
     if obstacle == "a branch":
