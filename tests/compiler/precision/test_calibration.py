@@ -331,10 +331,20 @@ def test_a_language_model_has_the_same_numbers_at_each_entrance(calibration):
 @slow
 def test_a_chat_model_takes_texts_and_chats(download):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = download(transformers.AutoModelForCausalLM, name)
-    samples = ["Paris is the capital of France. " * 9, [{"role": "user", "content": "Hello"}]]
-    chat = tvmcast.compile(model, precision="int4", calibration=samples)
-    assert "Paris" in chat.generate("The capital of France is", max_new_tokens=8)
+    model = download(transformers.AutoModelForCausalLM.from_pretrained, name).float()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    text, chat = json.__doc__[:600], [{"role": "user", "content": "Hello"}]
+    calibrated, quick = (
+        tvmcast.compile(model, precision="int4", calibration=x) for x in ([text, chat], None)
+    )
+
+    def divergence(generator, ids):
+        ours, theirs = (x(ids).logits[0].log_softmax(-1) for x in (generator, model))
+        return (theirs.exp() * (theirs - ours)).sum(-1).mean()
+
+    for tokens in tokenizer(text), tokenizer.apply_chat_template(chat, return_dict=True):
+        ids = torch.tensor([tokens["input_ids"]])
+        assert divergence(calibrated, ids) < divergence(quick, ids)
 
 
 @slow
