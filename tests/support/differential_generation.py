@@ -236,7 +236,7 @@ def draw(seed):
     return Case(name, chance.random() < 0.3, features, None, saved, given)
 
 
-KEPT_ON = ("max_length", "num_beams", "use_cache")
+KEPT_ON = ("length_penalty", "max_length", "num_beams", "use_cache")
 """transformers fails if one of these is None."""
 
 

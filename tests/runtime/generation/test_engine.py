@@ -37,6 +37,8 @@ def pair(request, no_grad):
     """A model, and its generator with a new engine."""
     model, generator = built(getattr(request, "param", "full"))
     vars(generator).pop("_engines", None)
+    # Only the first test of a kind builds it, which draws numbers.
+    torch.manual_seed(0)
     return model, generator
 
 
@@ -59,7 +61,9 @@ def tokens(count):
 
 
 def expected(model, prompt, count):
-    return model.generate(torch.tensor([prompt]), max_new_tokens=count)[0, len(prompt) :].tolist()
+    ids = torch.tensor([prompt])
+    found = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count)
+    return found[0, len(prompt) :].tolist()
 
 
 @pytest.mark.parametrize("pair", KINDS, indirect=True)
@@ -119,6 +123,8 @@ def test_a_prefix_is_read_once(pair):
     (model, generator), system = pair, tokens(60)
 
     def reused(prompt, **options):
+        # An answer may hold the padding token.
+        options["attention_mask"] = [[1] * len(prompt)]
         found = generator.generate([prompt], max_new_tokens=5, **DETAILS, **options)
         assert found.sequences[0, len(prompt) :].tolist() == expected(model, prompt, 5)
         return found.reused_tokens[0], found.sequences[0].tolist()
