@@ -181,6 +181,16 @@ class _Trials:
         return list(found.values())
 
 
+def _keeps_its_sizes(call: Written) -> bool:
+    """Whether the op is pointwise, and broadcast no dynamic size as if it were 1."""
+
+    def dynamic(values: object) -> set[sympy.Expr]:
+        tensors = (x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor))
+        return {n.node.expr for x in tensors for n in x.shape if isinstance(n, torch.SymInt)}
+
+    return torch.Tag.pointwise in call.op.tags and dynamic(call.operands) <= dynamic(call.result)
+
+
 def _excluding(small: Mapping[str, int], names: Iterable[str]) -> tuple[str, Size]:
     """The condition that is false where the sizes in `small` are so, and the others at least 2."""
     texts, margins = [], []
@@ -237,7 +247,7 @@ def constraints(
     trials = _Trials(captured, conditions)
     with tracing():
         for call in captured.written:
-            if torch.Tag.pointwise not in call.op.tags and "sym_" not in str(call.op):
+            if not _keeps_its_sizes(call) and "sym_" not in str(call.op):
                 trials.run(call)
     distinct = {(c.margin, c.waived_by): c for c in reversed([*conditions, *_bounds(graph)])}
     return Constraints(

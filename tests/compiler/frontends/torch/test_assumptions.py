@@ -41,6 +41,7 @@ OWN_FUNCTIONS = {
     "a slice from the end": lambda x: (x[-2:], x[1:]),
     "squeeze": lambda x: x.squeeze(),
     "a diagonal": lambda x: x[:, :2].diagonal(),
+    "a size that is 1 from 2 on, broadcast": lambda x: x.diagonal(1)[1:] + 1,
 }
 
 
