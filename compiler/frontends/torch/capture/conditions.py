@@ -186,7 +186,8 @@ def _keeps_its_sizes(call: Written) -> bool:
 
     def dynamic(values: object) -> set[sympy.Expr]:
         tensors = (x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor))
-        return {n.node.expr for x in tensors for n in x.shape if isinstance(n, torch.SymInt)}
+        extents: list[Any] = [n for x in tensors for n in x.shape]
+        return {n.node.expr for n in extents if isinstance(n, torch.SymInt)}
 
     return torch.Tag.pointwise in call.op.tags and dynamic(call.operands) <= dynamic(call.result)
 
